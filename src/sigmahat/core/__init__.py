@@ -1,0 +1,1 @@
+"""What every method shares: data, likelihoods, networks, predictions and storage."""

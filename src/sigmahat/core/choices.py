@@ -1,0 +1,18 @@
+"""Messages for a name that is not among the valid ones."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+def unknown(kind: str, name: object, choices: Iterable[str]) -> str:
+    """Name the mistake, the nearest valid choice, and all the others."""
+    valid = list(choices)
+    nearest = get_close_matches(str(name).lower(), valid, n=1, cutoff=0.5)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return f"Unknown {kind} {name!r}.{hint} Valid choices: {', '.join(valid)}."
+
+
+def require_choice(kind: str, name: object, choices: Iterable[str]) -> None:
+    valid = list(choices)
+    if name not in valid:
+        raise ValueError(unknown(kind, name, valid))

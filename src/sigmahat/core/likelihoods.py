@@ -1,0 +1,265 @@
+"""How a network's raw outputs [n, width] become a loss, a mean and a noise variance."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sigmahat.core.choices import require_choice
+
+VARIANCE_FLOOR = 1e-6
+
+
+class Likelihood(ABC):
+    name: ClassVar[str]
+    classifies: ClassVar[bool] = True
+
+    @abstractmethod
+    def checked_targets(self, targets: Tensor, width: int) -> Tensor:
+        """Targets in the shape that `nll` takes, or an error that says why they don't fit."""
+
+    @abstractmethod
+    def nll(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The negative log-likelihood of each example [n]."""
+
+    @abstractmethod
+    def mean(self, outputs: Tensor) -> Tensor:
+        """The predicted quantity [n, D]."""
+
+    @abstractmethod
+    def noise_variance(self, outputs: Tensor) -> Tensor:
+        """The variance of a target around `mean` [n, D]."""
+
+    @abstractmethod
+    def fisher_rows(self, outputs: Tensor, columns: Tensor) -> Tensor:
+        """Rows r [R, n, width], chosen by `columns` [R, n]. Over all `fisher_rank` of them, Σ rrᵀ
+        is the expected second derivative of the loss by the outputs."""
+
+    @abstractmethod
+    def predictive_nll(self, outputs: Tensor, variance: Tensor, targets: Tensor) -> Tensor:
+        """The loss [n] when the first D raw outputs are uncertain, with `variance` [n, D]."""
+
+    def fisher_rank(self, width: int) -> int:
+        return width
+
+    def mean_jacobian(self, outputs: Tensor, columns: Tensor) -> Tensor:
+        """The derivative of `mean` in `columns` [R, n] by the outputs: [R, n, width]."""
+        return unit_rows(outputs, columns)
+
+    def nll_gradient(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The derivative of each example's loss by its outputs [n, width]."""
+        return torch.func.grad(lambda raw: self.nll(raw, targets).sum())(outputs)
+
+    @property
+    def needs_noise(self) -> bool:
+        return False
+
+    def settings(self) -> dict[str, Any]:
+        """The arguments of `make_likelihood` that rebuild this one."""
+        return {"name": self.name}
+
+
+class Categorical(Likelihood):
+    name = "categorical"
+
+    def checked_targets(self, targets: Tensor, width: int) -> Tensor:
+        if width < 2:
+            raise ValueError("The model has one output. Use likelihood='bernoulli' for one logit.")
+        if targets.numel() != len(targets):
+            raise ValueError(
+                f"Targets must be one class number per example, not shape {tuple(targets.shape)}. "
+                "For one-hot targets, pass targets.argmax(1)."
+            )
+        labels = targets.flatten().long()
+        wrong = (labels != targets.flatten()) | (labels < 0) | (labels >= width)
+        _refuse_targets(targets.flatten(), wrong, f"a class number from 0 to {width - 1}")
+        return labels
+
+    def nll(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return functional.cross_entropy(outputs, targets, reduction="none")
+
+    def mean(self, outputs: Tensor) -> Tensor:
+        return outputs.softmax(-1)
+
+    def noise_variance(self, outputs: Tensor) -> Tensor:
+        probabilities = self.mean(outputs)
+        return probabilities * (1 - probabilities)
+
+    def mean_jacobian(self, outputs: Tensor, columns: Tensor) -> Tensor:
+        probabilities, own = self.mean(outputs), unit_rows(outputs, columns)
+        others = probabilities * (1 - own)
+        # 1 − p as the sum of the other classes keeps its digits when p is nearly 1.
+        return _total(probabilities * own) * (own * _total(others) - others)
+
+    def fisher_rank(self, width: int) -> int:
+        return width - 1
+
+    def fisher_rows(self, outputs: Tensor, columns: Tensor) -> Tensor:
+        # Stick-breaking: row k sets the k-th likeliest class against all less likely ones. The
+        # rows shrink fast with k, so most can be left out.
+        probabilities = self.mean(outputs).clamp_min(1e-150)
+        place = probabilities.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
+        own, later = place == columns[..., None], probabilities * (place > columns[..., None])
+        chosen, rest = _total(probabilities * own), _total(later)
+        return (chosen * rest / (chosen + rest)).sqrt() * (own.to(outputs) - later / rest)
+
+    def predictive_nll(self, outputs: Tensor, variance: Tensor, targets: Tensor) -> Tensor:
+        return self.nll(_probit(outputs - outputs.mean(1, keepdim=True), variance), targets)
+
+
+class Bernoulli(Likelihood):
+    name = "bernoulli"
+
+    def checked_targets(self, targets: Tensor, width: int) -> Tensor:
+        targets = _as_columns(targets, width)
+        _refuse_targets(targets, (targets < 0) | (targets > 1), "between 0 and 1")
+        return targets
+
+    def nll(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        loss = functional.binary_cross_entropy_with_logits
+        return loss(outputs, targets.to(outputs.dtype), reduction="none").sum(-1)
+
+    def mean(self, outputs: Tensor) -> Tensor:
+        return outputs.sigmoid()
+
+    def noise_variance(self, outputs: Tensor) -> Tensor:
+        return outputs.sigmoid() * (-outputs).sigmoid()
+
+    def mean_jacobian(self, outputs: Tensor, columns: Tensor) -> Tensor:
+        return self.noise_variance(outputs) * unit_rows(outputs, columns)
+
+    def fisher_rows(self, outputs: Tensor, columns: Tensor) -> Tensor:
+        return self.noise_variance(outputs).sqrt() * unit_rows(outputs, columns)
+
+    def predictive_nll(self, outputs: Tensor, variance: Tensor, targets: Tensor) -> Tensor:
+        return self.nll(_probit(outputs, variance), targets)
+
+
+class Normal(Likelihood):
+    """A normal distribution around `mean`, however its variance comes about."""
+
+    classifies = False
+
+    def nll(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self.predictive_nll(outputs, outputs.new_zeros(()), targets)
+
+    def predictive_nll(self, outputs: Tensor, variance: Tensor, targets: Tensor) -> Tensor:
+        total = self.noise_variance(outputs) + variance
+        squared = (targets.to(outputs.dtype) - self.mean(outputs)).square()
+        return ((2 * math.pi * total).log() + squared / total).sum(-1) / 2
+
+
+@dataclass(frozen=True)
+class Gaussian(Normal):
+    """Outputs are means. Until `noise` (a standard deviation per output) is known, it is 1."""
+
+    name = "gaussian"
+    noise: tuple[float, ...] | None = None
+
+    @property
+    def needs_noise(self) -> bool:
+        return self.noise is None
+
+    @classmethod
+    def from_residuals(cls, means: Tensor, targets: Tensor) -> "Gaussian":
+        noise = (targets.cpu().double() - means.cpu().double()).square().mean(0).sqrt()
+        if not noise.all():
+            raise ValueError("The residuals are all zero, so they show no noise. Pass noise=.")
+        return cls(tuple(noise.tolist()))
+
+    def checked_targets(self, targets: Tensor, width: int) -> Tensor:
+        if self.noise is not None and len(self.noise) not in (1, width):
+            raise ValueError(f"noise has {len(self.noise)} values for {width} outputs.")
+        return _as_columns(targets, width)
+
+    def fisher_rows(self, outputs: Tensor, columns: Tensor) -> Tensor:
+        return self.noise_variance(outputs).rsqrt() * unit_rows(outputs, columns)
+
+    def mean(self, outputs: Tensor) -> Tensor:
+        return outputs
+
+    def noise_variance(self, outputs: Tensor) -> Tensor:
+        return outputs.new_tensor(self.noise or 1.0).square().expand_as(outputs)
+
+    def settings(self) -> dict[str, Any]:
+        return {"name": self.name, "noise": self.noise}
+
+
+class Heteroscedastic(Normal):
+    """Outputs are D means, then D raw variances."""
+
+    name = "heteroscedastic"
+
+    def checked_targets(self, targets: Tensor, width: int) -> Tensor:
+        columns = targets[0].numel()
+        if width != 2 * columns:
+            raise ValueError(
+                f"For {columns} target(s) a heteroscedastic model needs {2 * columns} outputs, "
+                f"means then raw variances, but it has {width}."
+            )
+        return _as_columns(targets, columns)
+
+    def fisher_rows(self, outputs: Tensor, columns: Tensor) -> Tensor:
+        variance, slope = self.noise_variance(outputs), outputs.chunk(2, dim=-1)[1].sigmoid()
+        roots = torch.cat([variance.rsqrt(), slope / (math.sqrt(2) * variance)], dim=-1)
+        return roots * unit_rows(outputs, columns)
+
+    def mean(self, outputs: Tensor) -> Tensor:
+        return outputs.chunk(2, dim=-1)[0]
+
+    def noise_variance(self, outputs: Tensor) -> Tensor:
+        return functional.softplus(outputs.chunk(2, dim=-1)[1]) + VARIANCE_FLOOR
+
+
+_LIKELIHOODS: dict[str, type[Likelihood]] = {
+    "categorical": Categorical,
+    "bernoulli": Bernoulli,
+    "gaussian": Gaussian,
+    "heteroscedastic": Heteroscedastic,
+}
+
+
+def make_likelihood(name: str, noise: Any = None) -> Likelihood:
+    require_choice("likelihood", name, _LIKELIHOODS)
+    if noise is None:
+        return _LIKELIHOODS[name]()
+    if name != Gaussian.name:
+        raise ValueError(f"noise= belongs to likelihood='gaussian', not {name!r}.")
+    deviations = torch.as_tensor(noise, dtype=torch.float64).flatten().tolist()
+    if not all(0 < deviation < math.inf for deviation in deviations):
+        raise ValueError(f"noise is a standard deviation and must be positive, not {noise}.")
+    return Gaussian(tuple(deviations))
+
+
+def unit_rows(outputs: Tensor, columns: Tensor) -> Tensor:
+    """The derivative of the raw outputs in `columns` by all of them."""
+    return functional.one_hot(columns, outputs.shape[1]).to(outputs)
+
+
+def _total(values: Tensor) -> Tensor:
+    return values.sum(-1, keepdim=True)
+
+
+def _probit(logits: Tensor, variance: Tensor) -> Tensor:
+    """MacKay's approximation to averaging a sigmoid over a normal logit."""
+    return logits / (1 + math.pi / 8 * variance).sqrt()
+
+
+def _as_columns(targets: Tensor, width: int) -> Tensor:
+    """Always [n, width], so that (n,) against (n, 1) can never broadcast to n × n."""
+    if targets[0].numel() != width:
+        raise ValueError(
+            f"The model gives {width} output(s) per example, but the targets have shape "
+            f"{tuple(targets.shape)}. Give one target per output."
+        )
+    return targets.reshape(len(targets), width)
+
+
+def _refuse_targets(targets: Tensor, wrong: Tensor, expected: str) -> None:
+    if wrong.any():
+        row, value = int(wrong.nonzero()[0, 0]), targets[wrong][0].item()
+        raise ValueError(f"The target in row {row} is {value}. It must be {expected}.")

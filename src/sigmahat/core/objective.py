@@ -1,0 +1,53 @@
+"""The one objective: C(ω) = (1/N) Σ ℓₙ(ω) + (λ/2)‖ω‖², biases included."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from sigmahat.core.examples import Examples, spans
+from sigmahat.core.likelihoods import Likelihood
+from sigmahat.core.network import (
+    EVALUATION_BATCH,
+    call,
+    differentiating,
+    evaluating,
+    placed,
+    trainable,
+)
+
+
+class Objective(NamedTuple):
+    cost: float
+    gradient_norm: float
+    """Near zero at a minimum, which the Delta method assumes."""
+
+
+def with_penalty(mean_nll: float, gradient: Tensor, weights: Tensor, l2: float) -> Objective:
+    """Add the L2 term to the mean loss and to its flat gradient."""
+    weights = weights.detach().double()
+    cost = mean_nll + l2 / 2 * float(weights.square().sum())
+    return Objective(cost, float((gradient + l2 * weights).norm()))
+
+
+def measure_objective(
+    module: nn.Module, examples: Examples, likelihood: Likelihood, l2: float, rows: Tensor
+) -> Objective:
+    """The objective on `rows` of the examples, where a row may appear many times."""
+    weights = list(trainable(module).values())
+    distinct, counts = rows.unique(return_counts=True)
+    mean_nll, gradient = 0.0, torch.zeros_like(_flat(weights))
+    with differentiating(), evaluating(module):
+        for span in spans(len(distinct), EVALUATION_BATCH):
+            batch = examples[distinct[span]]
+            outputs = call(module, placed(batch.inputs, module))
+            losses = likelihood.nll(outputs, batch.targets.to(outputs.device))
+            loss = losses @ counts[span].to(losses) / len(rows)
+            gradient += _flat(torch.autograd.grad(loss, weights, materialize_grads=True))
+            mean_nll += loss.item()
+    return with_penalty(mean_nll, gradient, _flat(weights), l2)
+
+
+def _flat(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([tensor.detach().flatten() for tensor in tensors]).double()

@@ -1,0 +1,74 @@
+"""Atomic writes, and the one file format: NumPy arrays beside a JSON header, never a pickle."""
+
+import json
+import os
+import uuid
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+FORMAT_VERSION = 1
+PREDICTOR_FILE = "predictor.npz"
+_HEADER = "__header__"
+
+Array = NDArray[Any]
+
+
+class Stored(NamedTuple):
+    header: dict[str, Any]
+    arrays: dict[str, Array]
+
+    def group(self, name: str) -> dict[str, Array]:
+        """The arrays saved as `name/KEY`, by key."""
+        prefix = f"{name}/"
+        return {k.removeprefix(prefix): v for k, v in self.arrays.items() if k.startswith(prefix)}
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that takes the place of `path` once it is completely written."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{uuid.uuid4().hex}.{path.name}")
+    try:
+        yield scratch
+        with scratch.open("rb+") as written:
+            os.fsync(written.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def write(path: Path, header: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
+    text = json.dumps({"format": FORMAT_VERSION, **header})
+    contents: dict[str, Any] = {_HEADER: np.array(text), **arrays}
+    with atomic(path) as scratch, scratch.open("wb") as file:
+        np.savez(file, **contents)
+
+
+def read(path: Path, only: str = "") -> Stored:
+    """Read the header, and the arrays whose names start with `only`."""
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+            header = json.loads(archive[_HEADER].item())
+            arrays = {k: archive[k] for k in archive if k != _HEADER and k.startswith(only)}
+    except (zipfile.BadZipFile, EOFError, KeyError, ValueError) as error:
+        raise ValueError(
+            f"{path} is damaged or was not written by sigmahat ({error}). "
+            "Restore it, or delete it and compute it again."
+        ) from error
+    if header["format"] > FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format {header['format']}, and this sigmahat reads up to "
+            f"{FORMAT_VERSION}. Upgrade sigmahat."
+        )
+    return Stored(header, arrays)

@@ -1,0 +1,1 @@
+"""The Delta method: per-example derivatives, curvature, eigenpairs and error bars."""

@@ -1,0 +1,52 @@
+"""The memory that a fit or a prediction may use, beyond the model, the data and the result."""
+
+from dataclasses import dataclass
+
+import torch
+
+from sigmahat.delta.eigensolver import least_vectors
+
+DEFAULT_GB_ON_CPU = 4.0
+
+
+@dataclass(frozen=True)
+class Budget:
+    total: int
+    """Bytes."""
+
+    @classmethod
+    def of(cls, gigabytes: float | None, device: torch.device) -> "Budget":
+        if gigabytes is None and device.type == "cuda":
+            return cls(torch.cuda.mem_get_info(device)[0] // 2)
+        gigabytes = DEFAULT_GB_ON_CPU if gigabytes is None else gigabytes
+        if not gigabytes > 0:
+            raise ValueError(f"memory_gb must be positive, not {gigabytes}.")
+        return cls(int(gigabytes * 1e9))
+
+    @property
+    def for_chunks(self) -> int:
+        return self.total // 8
+
+    def for_matrix(self, matrices: int) -> int:
+        return (self.total - self.for_chunks) // matrices
+
+    def largest_rank(self, size: int, dtype: torch.dtype, matrices: int) -> int:
+        vectors = self.for_matrix(matrices) * 7 // 8 // (size * dtype.itemsize)
+        return size if vectors >= 5 * size else (vectors - least_vectors(0)) // 4
+
+    def require_rank(self, rank: int, size: int, dtype: torch.dtype, matrices: int) -> None:
+        largest, rank = self.largest_rank(size, dtype, matrices), min(rank, size)
+        if rank > largest:
+            lower = f"lower rank to {largest}, " if largest > 0 else ""
+            self.require(
+                int(least_vectors(rank) * size * dtype.itemsize * matrices * (8 / 7) ** 2) + 1,
+                f"Rank {rank} with {size:,} weights",
+                f"{lower}choose fewer weights (weights='last_layer')",
+            )
+
+    def require(self, needed: int, job: str, way_out: str) -> None:
+        if needed > self.total:
+            raise MemoryError(
+                f"{job} needs {needed / 1e9:.3g} GB, and the budget is {self.total / 1e9:.3g} GB. "
+                f"Either {way_out}, or raise memory_gb."
+            )

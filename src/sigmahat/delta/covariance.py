@@ -1,0 +1,156 @@
+"""The covariance Σ of the weights, as each estimator builds it from spectra.
+
+For a Jacobian row f with projections a = Qᵀf and remainder r = ‖f‖² − ‖a‖²,
+
+    fᵀM⁻¹f = Σ aₖ²/λₖ + r·t,   t = (1/λ + 1/λ_K) / 2,
+
+and t = 1/λ_K and t = 1/λ bound it from below and above.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sigmahat.delta.products import matmul
+from sigmahat.delta.spectrum import Spectrum
+
+ESTIMATORS = {
+    "opg": ("opg",),
+    "hessian": ("hessian",),
+    "sandwich": ("hessian", "opg"),
+    "ggn": ("ggn",),
+    "jackknife": ("ggn", "scatter"),
+}
+"""The matrix that each inverts, then the one that it puts between two such inverses."""
+
+
+class Projected(NamedTuple):
+    """Jacobian rows [m, P], as seen by one spectrum."""
+
+    norms: Tensor
+    """‖f‖² [m]"""
+    projections: Tensor
+    """[m, K]"""
+    squares: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Covariance:
+    estimator: str
+    spectra: Mapping[str, Spectrum]
+    rank: int
+    l2: float
+    count: int
+    """N"""
+
+    @property
+    def matrices(self) -> tuple[str, ...]:
+        return ESTIMATORS[self.estimator]
+
+    @property
+    def inverted(self) -> Spectrum:
+        return self.spectra[self.matrices[0]]
+
+    @property
+    def between(self) -> Spectrum | None:
+        return self.spectra[self.matrices[1]] if len(self.matrices) > 1 else None
+
+    @cached_property
+    def truncated(self) -> dict[str, Spectrum]:
+        return {name: self.spectra[name].truncated(self.rank) for name in self.matrices}
+
+    @property
+    def _between_floor(self) -> float:
+        return 0.0 if self.estimator == "jackknife" else self.l2
+
+    @property
+    def _between_rest(self) -> float:
+        assert self.between is not None
+        if self.estimator == "jackknife":
+            return self.between.ceiling(self.rank) / 2
+        return self._rest(self.between)
+
+    def _rest(self, spectrum: Spectrum) -> float:
+        """The eigenvalue, without λ, that stands for all beyond K: 1/t − λ."""
+        ceiling = spectrum.ceiling(self.rank)
+        return self.l2 * ceiling / (2 * self.l2 + ceiling)
+
+    @property
+    def flat_variance(self) -> float:
+        """The variance of a weight that the data say nothing about."""
+        return (self._between_floor / self.l2 if self.between else 1) / (self.l2 * self.count)
+
+    def deviations(self, rows: Mapping[str, Projected]) -> Tensor:
+        """√(fᵀΣf), its lower bound and its upper bound: [3, m]."""
+        spectrum, seen = self.inverted, rows[self.matrices[0]]
+        values, squares = spectrum.values[: self.rank] + self.l2, seen.squares[:, : self.rank]
+        remainder = spectrum.remainder(seen.norms, squares)
+        if self.between is not None:
+            return self._product_deviations(self.between, rows, remainder) / self.count**0.5
+        highest = self.l2 + spectrum.ceiling(self.rank) + spectrum.slack
+        head = torch.stack([values, values + spectrum.slack, values]).reciprocal().to(squares)
+        tail = squares.new_tensor([self.l2 + self._rest(spectrum), highest, self.l2]).reciprocal()
+        return ((head @ squares.T + tail[:, None] * remainder) / self.count).sqrt()
+
+    def _product_deviations(
+        self, between: Spectrum, rows: Mapping[str, Projected], remainder: Tensor
+    ) -> Tensor:
+        """‖u‖ in the metric of the matrix in between, where u = M⁻¹f."""
+        outer, inner = (rows[name] for name in self.matrices)
+        spectrum, l2, floor = self.inverted, self.l2, self._between_floor
+        t, inverse = 1 / (l2 + self._rest(spectrum)), 1 / (l2 + spectrum.values[: self.rank])
+        if len(inverse) == len(spectrum.vectors):
+            t = 0.0
+        inverse = inverse.to(remainder)
+        norms = outer.squares[:, : self.rank] @ inverse.square() + t**2 * remainder
+        along = matmul(outer.projections[:, : self.rank] * (inverse - t), self._overlap)
+        squares = along.add_(inner.projections[:, : self.rank], alpha=t).square_()
+        head = squares @ between.values[: self.rank].to(squares) + floor * norms
+        rest = between.remainder(norms, squares)
+        highest = head + between.ceiling(self.rank) * rest + between.slack * norms
+        # By the triangle inequality, the error in u moves σ by at most its own length.
+        truncation = (1 / l2 - 1 / (l2 + spectrum.ceiling(self.rank))) / 2 * remainder.sqrt()
+        drift = truncation * self._stretch_beyond_rank
+        if spectrum.slack:
+            drift += spectrum.slack / l2 * (norms.sqrt() + truncation) * self._stretch_of_inverse
+        estimate = (head + self._between_rest * rest).sqrt()
+        return torch.stack([estimate, (head.sqrt() - drift).clamp_min(0), highest.sqrt() + drift])
+
+    @cached_property
+    def _overlap(self) -> Tensor:
+        outer, inner = (self.spectra[name].vectors[:, : self.rank] for name in self.matrices)
+        return matmul(outer.T, inner.contiguous())
+
+    def _stretch(self, factors: Tensor) -> float:
+        """A bound on ‖Dv‖ in the metric in between, for unit v, where D shrinks the inverted
+        matrix's K eigenvectors by `factors` and leaves all other directions alone."""
+        assert self.between is not None
+        ceiling = self.between.ceiling(self.rank)
+        roots = (self.between.values[: self.rank] - ceiling).clamp_min(0).sqrt()
+        overlap = self._overlap.double().cpu() * roots
+        inside = overlap.T @ ((factors.square() - 1)[:, None] * overlap)
+        top = float(torch.linalg.eigvalsh(inside + roots.square().diag())[-1])
+        return (max(top, 0) + ceiling + self.between.slack + self._between_floor) ** 0.5
+
+    @cached_property
+    def _stretch_beyond_rank(self) -> float:
+        return self._stretch(torch.zeros_like(self.inverted.values[: self.rank]))
+
+    @cached_property
+    def _stretch_of_inverse(self) -> float:
+        return self._stretch(self.l2 / (self.l2 + self.inverted.values[: self.rank]))
+
+    def root(self, rows: Tensor, transposed: bool = False) -> Tensor:
+        """`rows` times S, or times Sᵀ, where Σ = SSᵀ."""
+        spectrum, power = self.truncated[self.matrices[0]], -1 if self.between else -0.5
+        steps = [(spectrum, lambda v: (v + self.l2) ** power, self._rest(spectrum))]
+        if self.between:
+            between = self.truncated[self.matrices[1]]
+            steps.append((between, lambda v: (v + self._between_floor) ** 0.5, self._between_rest))
+        for each, function, rest in reversed(steps) if transposed else steps:
+            rows = each.transform(rows.to(each.vectors), function, rest)
+        return rows / self.count**0.5

@@ -1,0 +1,149 @@
+"""The largest eigenpairs of a symmetric matrix that is known by its products with blocks."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sigmahat.core.examples import spans
+from sigmahat.core.progress import progress_bar
+from sigmahat.delta.products import matmul
+
+TOLERANCE = 1e-3
+"""On ‖Aq − μq‖ / (μ + λ), which bounds the relative error of an eigenvalue."""
+_MOST_PRODUCTS = 40  # per eigenpair; three or four are usual
+
+
+@dataclass(frozen=True)
+class Operator:
+    size: int
+    dtype: torch.dtype
+    device: torch.device
+    times: Callable[[Tensor], Tensor]
+    """Rows [b, size] times the matrix."""
+    block: int
+    """How many rows to multiply at once. Fewer need less arithmetic but more passes."""
+    matrix: Tensor | None = None
+    """The matrix itself, if it is in memory."""
+
+
+class Eigenpairs(NamedTuple):
+    values: Tensor
+    """[K], descending."""
+    vectors: Tensor
+    """[size, K]"""
+    residual: float
+    lowest: float
+    """The lowest eigenvalue that the search met."""
+
+
+def least_vectors(rank: int) -> int:
+    """How many vectors of the operator's size a search must be able to hold."""
+    return 4 * rank + 64
+
+
+class Eigensolver:
+    """Block Lanczos with full reorthogonalisation and thick restarts; dense for small matrices.
+
+    A second call with a larger rank carries on from the first.
+    """
+
+    def __init__(self, operator: Operator, room: int) -> None:
+        self._operator = operator
+        self._most_vectors = room // (operator.size * operator.dtype.itemsize)
+        self._generator = torch.Generator().manual_seed(0)
+        self._basis = torch.empty(0, operator.size, dtype=operator.dtype, device=operator.device)
+        self._projected = self._basis.new_empty(0, 0)
+        self._count = 0
+        self._block = max(1, min(operator.block, self._most_vectors // 16))
+
+    def top(self, rank: int, l2: float) -> Eigenpairs:
+        size = self._operator.size
+        dense_fits = self._most_vectors >= 4 * size
+        if size <= least_vectors(rank) + self._block or (dense_fits and size <= max(5 * rank, 700)):
+            values, vectors = self._dense
+            kept = vectors[:, -rank:].flip(1)
+            return Eigenpairs(values[-rank:].flip(0), kept, 0.0, float(values[0]))
+        return self._iterate(rank, l2)
+
+    @cached_property
+    def _dense(self) -> tuple[Tensor, Tensor]:
+        operator, matrix = self._operator, self._operator.matrix
+        if matrix is None:
+            matrix = torch.eye(operator.size, dtype=operator.dtype, device=operator.device)
+            with progress_bar("Curvature", operator.size, "columns") as bar:
+                for rows in spans(operator.size, max(operator.block, 512)):
+                    matrix[rows] = operator.times(matrix[rows])
+                    bar.update(rows.stop - rows.start)
+        return torch.linalg.eigh(matrix)
+
+    def _iterate(self, rank: int, l2: float) -> Eigenpairs:
+        block = self._block
+        # Beside the basis there must be room for its rotation and for a few blocks.
+        affordable = self._most_vectors - 3 * rank // 2 - 4 * block
+        capacity = min(5 * rank + 8 * block, affordable, self._operator.size - block)
+        self._reserve(max(capacity, 3 * rank // 2 + 2 * block, self._count))
+        check_at, lowest, products = min(2 * rank + block, len(self._basis) - block), 0.0, 0
+        with progress_bar(f"Top {rank} eigenpairs", None, "products") as bar:
+            while True:
+                while self._count < check_at or not products:
+                    if self._count + block > len(self._basis):
+                        break
+                    self._expand()
+                    products += block
+                    bar.update(block)
+                values, mixing = torch.linalg.eigh(self._projected[: self._count, : self._count])
+                values, mixing, lowest = values.flip(0), mixing.flip(1), min(lowest, values[0])
+                errors = (self._coupling @ mixing[-block:, :rank]).norm(dim=0)
+                residual = float((errors / (values[:rank].clamp_min(0) + l2)).max())
+                if residual <= TOLERANCE or products > _MOST_PRODUCTS * (rank + block):
+                    vectors = self._rotated(mixing, rank).T.contiguous()
+                    return Eigenpairs(values[:rank], vectors, residual, float(lowest))
+                if self._count + block > len(self._basis):
+                    self._restart(values, mixing, 3 * rank // 2)
+                # The residual falls by about a digit for every third of the rank in new vectors.
+                check_at = self._count + max(1, int(math.log10(residual / TOLERANCE) * rank / 3))
+
+    def _reserve(self, capacity: int) -> None:
+        count, basis, projected = self._count, self._basis, self._projected
+        self._basis = basis.new_empty(capacity, basis.shape[1])
+        self._projected = basis.new_zeros(capacity, capacity)
+        self._basis[:count] = basis[:count]
+        self._projected[:count, :count] = projected[:count, :count]
+        if not count:
+            self._next, self._coupling = _orthonormal(self._noise())
+
+    def _expand(self) -> None:
+        new = slice(self._count, self._count + self._block)
+        self._basis[new], self._count = self._next, new.stop
+        basis, product = self._basis[: new.stop], self._operator.times(self._next)
+        overlap = matmul(product, basis.T)
+        self._projected[new, : new.stop] = overlap  # the lower triangle is all that eigh reads
+        rest = product - matmul(overlap, basis)
+        # Noise at the level of rounding gives new directions once the matrix has run out of them.
+        precision = torch.finfo(product.dtype)
+        level = (precision.eps * product.norm(dim=1).max()).clamp_min(precision.tiny**0.25)
+        rough, first = _orthonormal(rest + level / math.sqrt(basis.shape[1]) * self._noise())
+        self._next, second = _orthonormal(rough - matmul(matmul(rough, basis.T), basis))
+        self._coupling = second @ first
+
+    def _rotated(self, mixing: Tensor, count: int) -> Tensor:
+        return matmul(mixing[:, :count].T, self._basis[: self._count])
+
+    def _restart(self, values: Tensor, mixing: Tensor, keep: int) -> None:
+        self._basis[:keep], self._count = self._rotated(mixing, keep), keep
+        self._projected.zero_().diagonal()[:keep] = values[:keep]
+
+    def _noise(self) -> Tensor:
+        shape = (self._block, self._operator.size)
+        return torch.randn(shape, generator=self._generator).to(self._basis)
+
+
+def _orthonormal(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Orthonormal rows Q and a triangle R with `rows` = RᵀQ."""
+    columns, triangle = torch.linalg.qr(rows.T)
+    return columns.T, triangle

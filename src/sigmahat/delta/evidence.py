@@ -1,0 +1,28 @@
+"""λ by marginal likelihood, for a model that was not trained with a known L2 penalty."""
+
+import math
+
+import torch
+
+from sigmahat.delta.spectrum import Spectrum
+
+
+def likeliest_l2(spectrum: Spectrum, rank: int, count: int, squared_norm: float) -> float:
+    """Maximise the Laplace evidence −Nλ‖ω‖²/2 − ½ Σ log(1 + μₖ/λ) at fixed weights.
+
+    At the maximum Nλ‖ω‖² = Σ μₖ/(μₖ + λ), the number of weights that the data determine. The
+    left side rises with λ and the right side falls, so bisection finds it.
+    """
+    values = spectrum.values[:rank]
+    if not squared_norm or not values.any():
+        raise ValueError("λ can't be inferred from zero weights or a flat loss. Pass l2=.")
+    beyond = max(0.0, (spectrum.trace or 0.0) - float(values.sum()))
+    typical = spectrum.ceiling(rank) / 2
+    low, high = -100.0, 50.0
+    for _ in range(60):
+        middle = (low + high) / 2
+        l2 = math.exp(middle)
+        determined = float(torch.sum(values / (values + l2)))
+        determined += beyond / (typical + l2) if typical else 0
+        low, high = (low, middle) if count * l2 * squared_norm > determined else (middle, high)
+    return l2

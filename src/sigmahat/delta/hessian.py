@@ -1,0 +1,60 @@
+"""The Hessian of the mean loss, known by its products: H·v = ∇(∇C·v)."""
+
+import copy
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from sigmahat.core.examples import Examples, spans
+from sigmahat.core.network import call, trainable
+from sigmahat.delta.derivatives import differentiable
+from sigmahat.delta.eigensolver import Eigensolver, Operator
+from sigmahat.delta.row_matrix import Problem
+from sigmahat.delta.rows import as_weights
+from sigmahat.delta.spectrum import Spectrum
+
+
+class HessianSpectrum:
+    def __init__(self, problem: Problem, dtype: torch.dtype, room: int) -> None:
+        derivatives = problem.derivatives
+        # Unlike Σ rᵀr, the Hessian is only as accurate as the arithmetic inside the network.
+        self._problem, self._module = problem, copy.deepcopy(derivatives.module).to(dtype)
+        self._weights = list(trainable(self._module).values())
+        operator = Operator(derivatives.size, dtype, derivatives.device, self._times, block=16)
+        self._solver = Eigensolver(operator, room)
+
+    def top(self, rank: int, l2: float) -> Spectrum:
+        size = self._problem.derivatives.size
+        values, vectors, residual, lowest = self._solver.top(min(rank, size), l2)
+        values = values.double().cpu().clamp_min(0)
+        return Spectrum(values, vectors, rank >= size, residual=residual, lowest=lowest)
+
+    def _times(self, vectors: Tensor) -> Tensor:
+        problem, product = self._problem, torch.zeros_like(vectors)
+        tangents, results = as_weights(vectors, self._weights), as_weights(product, self._weights)
+        per_example = 8 * problem.derivatives.activation_bytes
+        size = max(1, min(problem.chunk_bytes, 2**26) // per_example)
+        for span in spans(len(problem.examples), size):
+            gradient = self._gradient(problem.examples[span])
+            curved = [i for i, part in enumerate(gradient) if part.requires_grad]
+            for row in range(len(vectors)) if curved else ():
+                parts = torch.autograd.grad(
+                    [gradient[i] for i in curved],
+                    self._weights,
+                    [tangents[i][row] for i in curved],
+                    retain_graph=True,
+                    materialize_grads=True,
+                )
+                for result, part in zip(results, parts, strict=True):
+                    result[row] += part
+        return product
+
+    def _gradient(self, batch: Examples) -> tuple[Tensor, ...]:
+        inputs = differentiable(batch.inputs, self._module)
+        # The fused attention kernels have no second derivative.
+        with sdpa_kernel(SDPBackend.MATH):
+            outputs = call(self._module, inputs)
+        nll = self._problem.likelihood.nll(outputs, batch.targets.to(outputs.device).clone())
+        loss = nll.sum() / len(self._problem.examples)
+        return torch.autograd.grad(loss, self._weights, create_graph=True, materialize_grads=True)

@@ -1,0 +1,141 @@
+"""Curvature matrices of the form (1/N) Σ rᵀr, where each row r is a per-example derivative.
+
+opg       r = the gradient of an example's loss
+scatter   the same, less the mean gradient: the jackknife's V
+ggn       r = the derivative along each root of the loss's curvature in the outputs
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from sigmahat.core.examples import Examples, spans
+from sigmahat.core.likelihoods import Likelihood
+from sigmahat.core.progress import progress_bar
+from sigmahat.delta.derivatives import Derivatives
+
+DROPPED_TRACE = 0.02
+"""Of λ. The lightest rows are left out up to this total, which the bounds then allow for."""
+_WORTH_DROPPING = 10**11  # multiply-adds in the whole Gram matrix
+
+Directions = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""From outputs [n, width], targets and row numbers [R, n] to directions [R, n, width]."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    derivatives: Derivatives
+    examples: Examples
+    likelihood: Likelihood
+    chunk_bytes: int
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What one pass shows, without keeping any row."""
+
+    problem: Problem
+    directions: Directions
+    masses: Tensor
+    """‖r‖²/N for every row [N, rows per example], on the CPU. Their sum is the trace."""
+    mean_row: Tensor
+    mean_nll: float
+
+    def rows(self, chosen: Tensor, most: int) -> Iterator[Tensor]:
+        """The rows with the given flat numbers, densely, at most `most` at a time."""
+        derivatives, examples = self.problem.derivatives, self.problem.examples
+        size = min(most, derivatives.chunks(1, 0, self.problem.chunk_bytes)[0])
+        for numbers in chosen.split(size):
+            batch = examples[numbers // self.masses.shape[1]]
+            outputs, pullback = derivatives.at(batch.inputs)
+            columns = (numbers % self.masses.shape[1])[None].to(outputs.device)
+            directions = self.directions(outputs, batch.targets.to(outputs.device), columns)
+            yield pullback(directions).dense()[0]
+
+    @cached_property
+    def largest_eigenvalue(self) -> float:
+        """A rough estimate, from a few rows drawn in proportion to their mass."""
+        cumulative = self.masses.flatten().cumsum(0)
+        trace, derivatives = float(cumulative[-1]), self.problem.derivatives
+        count = max(1, min(64, self.problem.chunk_bytes // (derivatives.size * 16)))
+        chosen = torch.searchsorted(
+            cumulative, trace * (torch.arange(count).double() + 0.5) / count
+        )
+        rows = torch.nn.functional.normalize(torch.cat(list(self.rows(chosen, count))))
+        return trace * float(torch.linalg.eigvalsh(rows @ rows.T)[-1]) / count
+
+
+def survey_gradients(problem: Problem) -> Survey:
+    gradient = problem.likelihood.nll_gradient
+    return _survey(problem, lambda outputs, targets, _: gradient(outputs, targets)[None], 1)
+
+
+def survey_ggn(problem: Problem) -> Survey:
+    roots, rank = problem.likelihood.fisher_rows, problem.likelihood.fisher_rank
+    per_example = rank(problem.derivatives.width)
+    return _survey(problem, lambda outputs, _, columns: roots(outputs, columns), per_example)
+
+
+def _survey(problem: Problem, directions: Directions, per_example: int) -> Survey:
+    derivatives, count = problem.derivatives, len(problem.examples)
+    size, at_once = derivatives.chunks(per_example, 0, problem.chunk_bytes)
+    masses = torch.empty(count, per_example, dtype=torch.float64, device=derivatives.device)
+    total, nll = masses.new_zeros(derivatives.size), masses.new_zeros(())
+    with progress_bar("Gradients", count, "examples") as bar:
+        for span in spans(count, size):
+            batch = problem.examples[span]
+            outputs, pullback = derivatives.at(batch.inputs)
+            targets = batch.targets.to(outputs.device)
+            nll += problem.likelihood.nll(outputs, targets).sum()
+            for part in spans(per_example, at_once):
+                columns = column_grid(torch.arange(part.start, part.stop), outputs)
+                rows = pullback(directions(outputs, targets, columns))
+                masses[span, part] = rows.squared_norms(derivatives.dtype).T
+                total += rows.total()
+            bar.update(len(batch))
+    if not masses.isfinite().all():
+        row = int((~masses.isfinite()).nonzero()[0, 0])
+        raise FloatingPointError(
+            f"The gradient of example {row} is NaN or infinite. Check that it is scaled like the "
+            "data that the model was trained on."
+        )
+    return Survey(problem, directions, masses.cpu() / count, total / count, float(nll) / count)
+
+
+def column_grid(columns: Tensor, outputs: Tensor) -> Tensor:
+    """The same columns for every example: [R, n]."""
+    return columns.to(outputs.device)[:, None].expand(-1, len(outputs))
+
+
+class RowMatrix:
+    """The rows that matter, scaled so that the curvature matrix is exactly Σ rᵀr over them."""
+
+    def __init__(self, survey: Survey, l2: float, dtype: torch.dtype, centred: bool) -> None:
+        self._survey, self._centred, self.dtype = survey, centred, dtype
+        masses, self.width = survey.masses.flatten(), survey.problem.derivatives.size
+        work = len(masses) * self.width * min(len(masses), self.width)
+        ascending, order = masses.sort(stable=True)
+        allowance = DROPPED_TRACE * min(l2, float(masses.sum())) if work > _WORTH_DROPPING else 0
+        self._dropped = min(int((ascending.cumsum(0) <= allowance).sum()), len(masses) - 1)
+        self._kept = order[self._dropped :].sort().values
+        self.slack = float(ascending[: self._dropped].sum())
+        self.trace = float(masses.sum() - centred * survey.mean_row.square().sum().cpu())
+        self.height = len(self._kept) + (centred and self._dropped > 0)
+        self.device = survey.mean_row.device
+
+    def bands(self, most: int) -> Iterator[Tensor]:
+        """All rows, at most `most` at a time."""
+        survey = self._survey
+        scale, mean = len(survey.masses) ** -0.5, survey.mean_row.to(self.dtype)
+        total = torch.zeros_like(mean)
+        for rows in survey.rows(self._kept, most):
+            rows = rows.to(self.dtype)
+            if self._centred:
+                total += rows.sub_(mean).sum(0)
+            yield rows.mul_(scale)
+        if self.height > len(self._kept):
+            # The dropped gradients are near zero, not near the mean: one row stands for them all.
+            yield total[None] * scale / self._dropped**0.5

@@ -1,0 +1,110 @@
+"""The part of a model that the Delta method works on: the chosen weights, less the dead ones."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from sigmahat.core.choices import require_choice
+from sigmahat.core.dead_units import Shrunk, shrink
+from sigmahat.core.examples import Inputs, probe_of
+from sigmahat.core.network import outputs_for, trainable, use_channels_last
+from sigmahat.delta.derivatives import Derivatives
+from sigmahat.delta.rows import as_row, as_weights
+
+_DEAD_SHARE = 1e-10  # the most that dropped weights may hold of a squared Jacobian row
+
+
+def choose_weights(module: nn.Module, choice: str | Sequence[str], inputs: Inputs) -> None:
+    """Freeze all but `all`, the `last_layer`, or the named modules and weights."""
+    if choice == "all":
+        return
+    if choice == "last_layer":
+        chosen = list(_last_layer(module, probe_of(inputs)).parameters(recurse=False))
+    else:
+        known = {name: list(part.parameters()) for name, part in module.named_modules() if name}
+        known |= {name: [weight] for name, weight in module.named_parameters()}
+        names = [choice] if isinstance(choice, str) else choice
+        for name in names:
+            require_choice("module or weight", name, [key for key in known if known[key]])
+        chosen = [weight for name in names for weight in known[name]]
+    if not chosen:
+        raise ValueError("weights= names nothing. Pass 'all', 'last_layer' or module names.")
+    module.requires_grad_(False)
+    for weight in chosen:
+        weight.requires_grad_()
+
+
+def _last_layer(module: nn.Module, probe: Inputs) -> nn.Module:
+    """The last to run, which need not be the last to be defined."""
+    finished: list[nn.Module] = []
+    owners = [part for part in module.modules() if list(part.parameters(recurse=False))]
+    hooks = [o.register_forward_hook(lambda part, *_: finished.append(part)) for o in owners]
+    outputs_for(module, probe)
+    for hook in hooks:
+        hook.remove()
+    leaves = [part for part in finished if not list(part.children())]
+    return (leaves or finished or owners)[-1]
+
+
+@dataclass(eq=False)
+class Subnetwork:
+    module: nn.Module
+    """The whole model, in which just the chosen weights require gradients."""
+    units: dict[str, Tensor]
+    live: Tensor
+    """Where the coordinates of a row lie among all the chosen weights."""
+    path: str
+    """The fastest way to differentiate that proved right on the training data."""
+    _derivatives: Derivatives | None = None
+
+    @classmethod
+    def find(cls, module: nn.Module, inputs: Inputs) -> "Subnetwork":
+        probe = probe_of(inputs)
+        use_channels_last(module, probe)
+        whole = Derivatives(module, probe)
+        if shrunk := shrink(module, probe):
+            live, rows = _live_coordinates(module, shrunk), whole.probe_rows.double()
+            dropped = rows.index_fill(1, live, 0).square().sum(1)
+            if (dropped <= _DEAD_SHARE * rows.square().sum(1)).all():
+                smaller = Derivatives(shrunk.module.eval(), probe)
+                return cls(module, shrunk.units, live, smaller.path, smaller)
+        return cls(module, {}, torch.arange(whole.size, device=whole.device), whole.path, whole)
+
+    def derivatives(self, inputs: Inputs) -> Derivatives:
+        """Of the model without its dead units. A saved fit holds no examples to probe the model
+        with, so after loading the first inputs serve."""
+        if self._derivatives is None:
+            module, probe = self.module, probe_of(inputs)
+            use_channels_last(module, probe)
+            if self.units:
+                shrunk = shrink(module, probe, self.units)
+                if not shrunk or not _live_coordinates(module, shrunk).equal(self.live):
+                    raise ValueError("The model's forward has changed since the fit. Fit again.")
+                module = shrunk.module.eval()
+            self._derivatives = Derivatives(module, probe, fastest=self.path)
+        return self._derivatives
+
+    @cached_property
+    def weights(self) -> Tensor:
+        """All the chosen weights as one row."""
+        return as_row(trainable(self.module).values()).detach()
+
+    @property
+    def size(self) -> int:
+        return len(self.weights)
+
+    @property
+    def squared_norm(self) -> float:
+        return float(self.weights.double().square().sum())
+
+
+def _live_coordinates(module: nn.Module, shrunk: Shrunk) -> Tensor:
+    chosen = trainable(module)
+    size = sum(weight.numel() for weight in chosen.values())
+    numbers = torch.arange(size, device=next(module.parameters()).device)[None]
+    places = dict(zip(chosen, as_weights(numbers, chosen.values()), strict=True))
+    # The shrunk graph may list its weights in another order.
+    return as_row(places[name].take(shrunk.positions[name]) for name in trainable(shrunk.module))

@@ -1,0 +1,156 @@
+"""The fast path to per-example derivatives: one forward pass, one backward pass per direction.
+
+A layer's derivative by its weights follows from its input and its output's gradient, and an
+ordinary backward pass over a batch yields the latter for every example. The tape watches each
+torch call that touches a trainable weight, so a use that it has no rule for can't go unnoticed.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from sigmahat.delta.rows import Block, Dense, Outer, Rows, in_row_order
+
+_CONVOLUTIONS = (functional.conv1d, functional.conv2d, functional.conv3d)
+# Functions that treat each example of their first argument separately.
+_LAYERS = {
+    *_CONVOLUTIONS,
+    *(functional.linear, functional.embedding, functional.prelu, functional.rms_norm),
+    *(functional.batch_norm, functional.layer_norm, functional.group_norm),
+    *(functional.conv_transpose1d, functional.conv_transpose2d),
+}
+
+
+class UnsupportedError(Exception):
+    """The model uses its weights in a way that the tape has no rule for."""
+
+
+@dataclass
+class LayerCall:
+    function: Callable[..., Tensor]
+    arguments: dict[int | str, Any]
+    """By position or keyword."""
+    weights: dict[int | str, int]
+    """For the arguments that are trainable weights, their number among all such."""
+    output: GradientEdge
+    """Stays on this layer's result even if the model goes on to change that in place."""
+
+    @property
+    def inputs(self) -> Tensor:
+        return self.arguments[0].detach()
+
+    def block(self, slot: int | str, gradients: Sequence[Tensor]) -> Block:
+        """The derivative by one weight, given the output's gradient for each direction."""
+        if self.patches is None:
+            return self._by_autograd(slot, gradients)
+        if self.function is not functional.linear:
+            gradients = [gradient.movedim(1, -1) for gradient in gradients]
+        count, positions, size = self.patches.shape
+        gradients = [gradient.reshape(count, positions, -1) for gradient in gradients]
+        if slot in (2, "bias"):
+            return Dense(torch.stack([gradient.sum(1) for gradient in gradients]))
+        if positions == 1:
+            return Outer(self.patches[:, 0], torch.stack(gradients)[:, :, 0])
+        values = self.patches.new_empty(len(gradients), count, size, gradients[0].shape[2])
+        for gradient, result in zip(gradients, values, strict=True):
+            torch.bmm(self.patches.mT, gradient, out=result)
+        return Dense(values.flatten(2))
+
+    @cached_property
+    def patches(self) -> Tensor | None:
+        """What the weight multiplies [n, positions, size], if the layer is a plain product."""
+        inputs = self.inputs
+        if self.function is functional.linear:
+            return inputs.reshape(len(inputs), -1, inputs.shape[-1])
+        if self.function not in _CONVOLUTIONS or list(self.arguments) != list(range(7)):
+            return None
+        _, weight, _, stride, padding, dilation, groups = self.arguments.values()
+        if groups != 1 or not all(isinstance(s, tuple) for s in (stride, padding, dilation)):
+            return None
+        windows = inputs.movedim(1, -1)
+        if any(padding):
+            windows = functional.pad(windows, (0, 0, *(p for p in padding[::-1] for _ in "lr")))
+        for axis, size in enumerate(weight.shape[2:]):
+            extent = (size - 1) * dilation[axis] + 1
+            windows = windows.unfold(axis + 1, extent, stride[axis])[..., :: dilation[axis]]
+        return windows.movedim(inputs.ndim - 1, -1).reshape(len(inputs), -1, weight[0].numel())
+
+    def _by_autograd(self, slot: int | str, gradients: Sequence[Tensor]) -> Dense:
+        def paired(weight: Tensor, example: Tensor, gradient: Tensor) -> Tensor:
+            arguments = self.arguments | {0: example[None], slot: weight}
+            args = [value for key, value in arguments.items() if isinstance(key, int)]
+            kwargs = {key: value for key, value in arguments.items() if isinstance(key, str)}
+            return (self.function(*args, **kwargs) * gradient).sum()
+
+        derivative = torch.vmap(torch.func.grad(paired), in_dims=(None, 0, 0))
+        values = [derivative(self.arguments[slot].detach(), self.inputs, g) for g in gradients]
+        return Dense(
+            in_row_order(torch.stack(values), 2).reshape(len(values), len(self.inputs), -1)
+        )
+
+
+class Tape(TorchFunctionMode):
+    """Run the forward pass inside `with Tape(…)`, then ask for `rows`."""
+
+    def __init__(self, weights: Sequence[Tensor], count: int) -> None:
+        super().__init__()
+        self._weights, self._count = weights, count
+        self._numbers = {id(weight): number for number, weight in enumerate(weights)}
+        self._calls: list[LayerCall] = []
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        arguments: dict[int | str, Any] = {**dict(enumerate(args)), **(kwargs or {})}
+        if not any(id(item) in self._numbers for item in _items(arguments.values())):
+            return result
+        if not any(isinstance(item, Tensor) and item.requires_grad for item in _items([result])):
+            return result  # a look at the weight's shape, say
+        weights = {k: self._numbers[id(v)] for k, v in arguments.items() if id(v) in self._numbers}
+        if func not in _LAYERS or 0 in weights or not args or len(args[0]) != self._count:
+            raise UnsupportedError(func)
+        if result._base is not None:  # changing a view in place would route around its edge
+            result = result.clone()
+        self._calls.append(LayerCall(func, arguments, weights, get_gradient_edge(result)))
+        return result
+
+    def rows(self, outputs: Tensor, directions: Tensor) -> Rows:
+        edges = [call.output for call in self._calls]
+        if not edges:
+            raise UnsupportedError("no weight was seen")
+        passes = [
+            torch.autograd.grad(outputs, edges, direction, retain_graph=True, allow_unused=True)
+            for direction in directions
+        ]
+        blocks: dict[int, Block] = {}
+        with torch.no_grad():
+            for call, gradients in zip(self._calls, zip(*passes, strict=True), strict=True):
+                for slot, number in call.weights.items() if gradients[0] is not None else ():
+                    block = call.block(slot, gradients)
+                    tied = blocks.get(number)
+                    blocks[number] = Dense(tied.dense() + block.dense()) if tied else block
+        return Rows(
+            [
+                blocks.get(number) or Dense(weight.new_zeros(*directions.shape[:2], weight.numel()))
+                for number, weight in enumerate(self._weights)
+            ]
+        )
+
+
+def _items(values: Any) -> list[Any]:
+    """The values, with lists and tuples among them opened up."""
+    return [
+        item for value in values for item in (value if isinstance(value, list | tuple) else [value])
+    ]

@@ -1,0 +1,1 @@
+"""Bootstrap replicates and deep ensembles, trained in packs by one loop."""

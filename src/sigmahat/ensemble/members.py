@@ -1,0 +1,70 @@
+"""All that is random about a member, derived from (seed, population, index) alone."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sigmahat.core.network import working_copy
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed torch inside the block, and leave the caller's random state as it was."""
+    gpus = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            with torch.cuda.device(gpu):
+                torch.cuda.manual_seed(seed)
+        yield
+
+
+@dataclass(frozen=True)
+class Member:
+    seed: int
+    population: str
+    index: int
+    resample: bool
+    shared_init: bool
+
+    def seed_for(self, purpose: str) -> int:
+        index = "all" if purpose == "weights" and self.shared_init else self.index
+        text = f"{self.seed}/{self.population}/{index}/{purpose}"
+        return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "big")
+
+    def build(self, make_model: Callable[[], nn.Module]) -> nn.Module:
+        """The member's untrained network, drawn on the CPU so that the device has no say."""
+        with seeded(self.seed_for("weights"), torch.device("cpu")):
+            return working_copy(make_model())
+
+    def rows(self, count: int) -> Tensor:
+        """The rows that the member trains on: all of them, or one draw with replacement."""
+        if not self.resample:
+            return torch.arange(count)
+        generator = np.random.default_rng(self.seed_for("resample"))
+        return torch.from_numpy(generator.integers(count, size=count))
+
+
+class BatchOrder:
+    """A member's rows, epoch after epoch. A batch may span two epochs, so all are equally full."""
+
+    def __init__(self, member: Member, count: int, shuffle: bool) -> None:
+        self._rows = member.rows(count).numpy()
+        self._shuffler = np.random.default_rng(member.seed_for("order")) if shuffle else None
+        self._waiting = self._rows[:0]
+
+    def next_batches(self, steps: int, batch_size: int) -> Tensor:
+        """Row numbers [steps, batch_size]."""
+        needed = steps * batch_size
+        epochs = -((len(self._waiting) - needed) // len(self._rows))
+        if epochs > 0:
+            order = self._shuffler.permutation if self._shuffler else np.asarray
+            fresh = [order(self._rows) for _ in range(epochs)]
+            self._waiting = np.concatenate([self._waiting, *fresh])
+        taken, self._waiting = self._waiting[:needed], self._waiting[needed:]
+        return torch.from_numpy(taken).view(steps, batch_size)

@@ -1,0 +1,88 @@
+"""One Lightning run that trains a pack of members."""
+
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import lightning
+import torch
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from torch import Tensor
+
+from sigmahat.core.examples import spans
+from sigmahat.core.progress import progress_bar
+from sigmahat.ensemble.groups import Group
+
+# Optimiser steps per Lightning step and per point of the cost curve: Lightning's own overhead
+# would otherwise exceed the arithmetic of a small network.
+STRIDE = 100
+
+CostListener = Callable[[int, list[float]], None]
+"""Told the number of steps taken, and each member's cost."""
+
+
+class PackModule(lightning.LightningModule):
+    def __init__(self, groups: Sequence[Group], listener: CostListener) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        self.groups, self.listener = groups, listener
+
+    def configure_optimizers(self) -> list[torch.optim.Optimizer]:
+        return [group.optimizer for group in self.groups]
+
+    def training_step(self, span: slice) -> None:
+        steps = range(span.start, span.stop)
+        costs = torch.cat([group.advance(steps) for group in self.groups])
+        self._refuse_divergence(costs, steps)
+        self.listener(steps.stop, costs.tolist())
+
+    def _refuse_divergence(self, costs: Tensor, steps: range) -> None:
+        members = [member for group in self.groups for member in group.members]
+        diverged = [str(members[i].index) for i in (~costs.isfinite()).nonzero().flatten()]
+        if diverged:
+            raise FloatingPointError(
+                f"Member {', '.join(diverged)} of {members[0].population!r} diverged by step "
+                f"{steps.stop}. Lower the learning rate, or standardise the inputs and targets."
+            )
+
+
+def train(groups: Sequence[Group], listener: CostListener | None) -> dict[int, list[float]]:
+    """Train the groups' networks in place; return the members' costs by step."""
+    task, members = groups[0].task, [member for group in groups for member in group.members]
+    label = f"Training {members[0].population} {members[0].index}–{members[-1].index}"
+    history: dict[int, list[float]] = {}
+
+    def record(step: int, costs: list[float]) -> None:
+        history[step] = costs
+        bar.update(step - bar.n)
+        if listener:
+            listener(step, costs)
+
+    with _quiet_lightning(), progress_bar(label, task.recipe.steps, "steps") as bar:
+        trainer = lightning.Trainer(
+            accelerator=task.device.type,
+            # One device and a plain environment, or Lightning would start a distributed run.
+            devices=1 if task.device.type == "cpu" else [task.device.index or 0],
+            plugins=[LightningEnvironment()],
+            max_epochs=1,
+            barebones=True,
+        )
+        trainer.fit(PackModule(groups, record), spans(task.recipe.steps, STRIDE))
+    for group in groups:
+        group.write_back()
+    return history
+
+
+@contextmanager
+def _quiet_lightning() -> Iterator[None]:
+    """Its banners and advice concern a Trainer that the user never sees."""
+    logger = logging.getLogger("lightning.pytorch")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="lightning")
+            yield
+    finally:
+        logger.setLevel(level)

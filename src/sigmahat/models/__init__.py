@@ -1,0 +1,1 @@
+"""Built-in networks, and the loader that they share with users' own."""

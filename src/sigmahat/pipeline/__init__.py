@@ -1,0 +1,1 @@
+"""The study as a workflow: its settings, its stages and their tracking."""

@@ -1,0 +1,1 @@
+"""Tables, figures and the page. Reads stored results only."""
