@@ -1,2 +1,5 @@
+cores: all
+# Jobs are alike, so solving an integer program to choose among them only costs time.
+scheduler: greedy
 # Every write is atomic and every result is keyed by its settings, so an interrupted job can rerun.
 rerun-incomplete: true

@@ -15,17 +15,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sigmahat.delta.estimators import ESTIMATORS
 from sigmahat.delta.products import matmul
 from sigmahat.delta.spectrum import Spectrum
-
-ESTIMATORS = {
-    "opg": ("opg",),
-    "hessian": ("hessian",),
-    "sandwich": ("hessian", "opg"),
-    "ggn": ("ggn",),
-    "jackknife": ("ggn", "scatter"),
-}
-"""The matrix that each inverts, then the one that it puts between two such inverses."""
 
 
 class Projected(NamedTuple):

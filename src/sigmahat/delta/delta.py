@@ -19,9 +19,10 @@ from sigmahat.core.objective import Objective
 from sigmahat.core.prediction import Prediction
 from sigmahat.delta import saving
 from sigmahat.delta.budget import Budget
-from sigmahat.delta.covariance import ESTIMATORS, Covariance
+from sigmahat.delta.covariance import Covariance
 from sigmahat.delta.derivatives import Derivatives
 from sigmahat.delta.diagnostics import Diagnostics, diagnose
+from sigmahat.delta.estimators import ESTIMATORS
 from sigmahat.delta.evidence import likeliest_l2
 from sigmahat.delta.fitting import Request, fit_covariance
 from sigmahat.delta.propagation import Quantity, deviations, joint_covariance

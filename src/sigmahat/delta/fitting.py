@@ -10,8 +10,9 @@ from sigmahat.core.examples import Examples, Inputs, spread_rows
 from sigmahat.core.likelihoods import Likelihood
 from sigmahat.core.objective import Objective, with_penalty
 from sigmahat.delta.budget import Budget
-from sigmahat.delta.covariance import ESTIMATORS, Covariance
+from sigmahat.delta.covariance import Covariance
 from sigmahat.delta.eigensolver import TOLERANCE
+from sigmahat.delta.estimators import ESTIMATORS
 from sigmahat.delta.evidence import likeliest_l2
 from sigmahat.delta.hessian import HessianSpectrum
 from sigmahat.delta.propagation import Quantity, deviations

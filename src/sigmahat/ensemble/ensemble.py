@@ -16,6 +16,7 @@ from sigmahat.core.examples import Examples, Inputs, as_examples, as_inputs, pro
 from sigmahat.core.likelihoods import Gaussian, Likelihood, make_likelihood
 from sigmahat.core.network import differentiating, fingerprint, outputs_for, placed, working_copy
 from sigmahat.core.prediction import Prediction
+from sigmahat.core.spread import RunningSpread
 from sigmahat.ensemble.groups import Task, form_groups
 from sigmahat.ensemble.members import Member
 from sigmahat.ensemble.recipe import Recipe, require_count
@@ -93,21 +94,16 @@ class Ensemble:
 
     def predict(self, inputs: Any) -> Prediction:
         """The members' mean and spread. The bootstrap divides by B − 1, a deep ensemble by M."""
-        mean = squares = noise = torch.zeros((), dtype=torch.float64)
-        for count, outputs in enumerate(self.member_outputs(as_inputs(inputs)), start=1):
-            # Welford's update: no cancellation, and memory for one member at a time.
-            value = self.likelihood.mean(outputs)
-            offset = value - mean
-            mean = mean + offset / count
-            squares = squares + offset * (value - mean)
-            noise = noise + self.likelihood.noise_variance(outputs)
-        size = len(self.members)
-        divisor = size - 1 if self.members[0].resample else size
-        if divisor == 0:
+        size, resampled = len(self.members), self.members[0].resample
+        if resampled and size == 1:
             raise ValueError("One bootstrap replicate has no spread. Fit with members=2 or more.")
+        means, noise = RunningSpread(), torch.zeros(())
+        for outputs in self.member_outputs(as_inputs(inputs)):
+            means.add(self.likelihood.mean(outputs))
+            noise = noise + self.likelihood.noise_variance(outputs) / size
         dtype = next(self.networks[0].parameters()).dtype
-        spread = (squares / divisor).sqrt().to(dtype)
-        return Prediction(mean.to(dtype), spread, (noise / size).sqrt().to(dtype), spread, spread)
+        spread = means.std(ddof=int(resampled)).to(dtype)
+        return Prediction(means.mean.to(dtype), spread, noise.sqrt().to(dtype), spread, spread)
 
     def save(self, folder: str | Path) -> None:
         header = {

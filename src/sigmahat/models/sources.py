@@ -1,5 +1,6 @@
 """Find the function that builds a model: a built-in name, or `file.py:function`."""
 
+import ast
 import importlib.util
 import inspect
 import sys
@@ -11,6 +12,7 @@ from typing import Any
 from sigmahat.core.choices import require_choice, unknown
 
 BUILT_IN = ("mlp", "lenet")
+_SIZES = ("input_shape", "outputs")
 
 
 def locate(source: str) -> tuple[Path, str]:
@@ -23,6 +25,20 @@ def locate(source: str) -> tuple[Path, str]:
     if not Path(file).is_file():
         raise ValueError(f"The model file {file} does not exist in {Path.cwd()}.")
     return Path(file), function
+
+
+def check_source(source: str, options: Mapping[str, Any]) -> None:
+    """Catch what can be seen without running the file, which would import torch."""
+    file, name = locate(source)
+    try:
+        tree = ast.parse(file.read_bytes(), file)
+    except SyntaxError as error:
+        raise ValueError(f"The model file is not valid Python: {error}") from error
+    for node in tree.body:
+        if isinstance(node, ast.FunctionDef) and node.name == name and not node.args.kwarg:
+            names = [argument.arg for argument in (*node.args.args, *node.args.kwonlyargs)]
+            for option in options:
+                require_choice("model option", option, [n for n in names if n not in _SIZES])
 
 
 def model_factory(
@@ -42,8 +58,5 @@ def model_factory(
     require_choice(f"function in {file}", name, [k for k, v in vars(module).items() if callable(v)])
     function = getattr(module, name)
     accepted = inspect.signature(function).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values()):
-        for option in options:
-            require_choice("model option", option, accepted)
-    sizes = {"input_shape": tuple(input_shape), "outputs": outputs}
+    sizes = dict(zip(_SIZES, (tuple(input_shape), outputs), strict=True))
     return partial(function, **{k: v for k, v in sizes.items() if k in accepted}, **options)

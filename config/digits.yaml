@@ -1,0 +1,21 @@
+# The default study: the paper's full design on scikit-learn's digits. Nothing is downloaded.
+name: digits
+data: digits
+model:
+  source: mlp
+  options: {hidden: [32]}
+training:
+  l2: 0.01
+  steps: 1300
+  learning_rate: 0.02
+  schedule: cosine
+  shuffle: false
+bootstrap:
+  replicates: 100
+delta:
+  repetitions: 16
+  estimators: [opg]
+  max_rank: 600
+compute:
+  pack_size: 50
+  delta_pack_size: 8

@@ -1,0 +1,10 @@
+"""The estimators' names, apart from their mathematics so that a config is checked without torch."""
+
+ESTIMATORS = {
+    "opg": ("opg",),
+    "hessian": ("hessian",),
+    "sandwich": ("hessian", "opg"),
+    "ggn": ("ggn",),
+    "jackknife": ("ggn", "scatter"),
+}
+"""The matrix that each inverts, then the one that it puts between two such inverses."""

@@ -1,0 +1,66 @@
+"""The device that a job runs on, and the clock that times it."""
+
+import platform
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import cycle
+from pathlib import Path
+
+import torch
+from filelock import FileLock, Timeout
+
+from sigmahat.pipeline.config import Compute
+
+_LOCKS = Path("results", ".locks")
+
+
+@contextmanager
+def claimed_device(compute: Compute) -> Iterator[torch.device]:
+    """The CPU, or a GPU of this job's own: Snakemake does not share GPUs out."""
+    torch.set_flush_denormal(True)  # dead weights sink to 1e-40, where arithmetic crawls
+    gpus = 0 if compute.device == "cpu" else torch.cuda.device_count()
+    if not gpus:
+        if compute.device == "cuda":
+            raise ValueError("compute.device is cuda, but torch sees no GPU. Use auto or cpu.")
+        yield torch.device("cpu")
+        return
+    torch.backends.cudnn.deterministic = True
+    with first_free(gpus) as index, torch.cuda.device(index):
+        yield torch.device("cuda", index)
+
+
+@contextmanager
+def first_free(count: int) -> Iterator[int]:
+    """Wait for one of this host's `count` slots, and hold it."""
+    _LOCKS.mkdir(parents=True, exist_ok=True)
+    for index in cycle(range(count)):
+        lock = FileLock(_LOCKS / f"{platform.node()}-gpu{index}")
+        with suppress(Timeout):
+            lock.acquire(timeout=0.1)
+            break
+    try:
+        yield index
+    finally:
+        lock.release()
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    threads = torch.get_num_threads()
+    return f"CPU, {threads} thread{'s' * (threads > 1)}"
+
+
+class Stopwatch:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.seconds: dict[str, float] = {}
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        self.seconds[name] = self.seconds.get(name, 0) + time.perf_counter() - start

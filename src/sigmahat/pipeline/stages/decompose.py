@@ -1,0 +1,39 @@
+"""Fit the Delta method to each network of a pack, once, at the largest K."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from sigmahat.core import storage
+from sigmahat.core.examples import Examples
+from sigmahat.delta.delta import Delta
+from sigmahat.pipeline.compute import claimed_device
+from sigmahat.pipeline.config import Study
+from sigmahat.pipeline.materials import LIKELIHOOD, Materials
+from sigmahat.pipeline.plan import Plan, members
+
+
+def fit(
+    study: Study, network: nn.Module, train: Examples, estimators: Sequence[str], rank: int
+) -> Delta:
+    return Delta.fit(
+        network,
+        train,
+        likelihood=LIKELIHOOD,
+        l2=study.training.l2,
+        estimator=estimators,
+        rank=rank,
+        memory_gb=study.compute.memory_gb,
+    )
+
+
+def run(plan: Plan, pack: str) -> None:
+    study = plan.study
+    with claimed_device(study.compute) as device:
+        materials = Materials(plan, device)
+        networks = materials.ensemble("delta", pack).networks
+        for repetition, network in zip(members(pack), networks, strict=True):
+            estimators = sorted(study.delta.estimators)
+            delta = fit(study, network, materials.train, estimators, study.delta.max_rank)
+            delta.save(plan.delta_fit(repetition))
+    storage.write(plan.spectra(pack), plan.header("decompose"), {})

@@ -1,0 +1,215 @@
+"""A study in MLflow: a parent run, and a run per network.
+
+Files are the source of truth. Runs are found again by a key of their contents, and each call logs
+only what its run lacks, so repeating anything makes no duplicate.
+"""
+
+import getpass
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from safetensors.numpy import save_file
+
+from sigmahat.core import storage
+from sigmahat.pipeline import store
+from sigmahat.pipeline.plan import Plan, members
+
+store.quiet_environment()
+
+from mlflow import MlflowClient  # noqa: E402
+from mlflow.entities import Metric, Param, Run, RunTag  # noqa: E402
+
+CHECKPOINT = "checkpoint.safetensors"
+_KEY, _STUDY, _USER = "sigmahat.key", "sigmahat.study", "mlflow.user"
+_SECONDS_BETWEEN_UPDATES = 5
+
+
+class Tracker:
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._study = plan, plan.study
+        self._key = f"{plan.study.name}/{plan.keys['train']}"
+        self._logged_steps: dict[str, int] = {}
+        store.FOLDER.mkdir(exist_ok=True)
+        # Parallel jobs would race to create the schema, the experiment and the parent run.
+        with FileLock(store.FOLDER / "lock"):
+            store.forget(plan)
+            self._client = MlflowClient(store.other_uri() or _local_store())
+            self._experiment = self._open_experiment()
+            self._runs = self._find_runs()
+            self._parent = self._open_run(self._key, self._study.name, {}, self._settings())
+
+    def _open_experiment(self) -> str:
+        name = self._study.tracking.experiment or self._study.name
+        experiment = self._client.get_experiment_by_name(name)
+        if experiment is None:
+            location = None if store.other_uri() else store.artifact_root(name)
+            return self._client.create_experiment(name, location)
+        if experiment.lifecycle_stage != "active":  # a deleted experiment blocks its name
+            self._client.restore_experiment(experiment.experiment_id)
+        return experiment.experiment_id
+
+    def _find_runs(self) -> dict[str, Run]:
+        query, token, runs = f"tags.`{_STUDY}` = '{self._study.name}'", None, {}
+        while True:
+            page = self._client.search_runs([self._experiment], query, page_token=token)
+            runs |= {run.data.tags[_KEY]: run for run in page}
+            if not (token := page.token):
+                return runs
+
+    def _settings(self) -> dict[str, Any]:
+        """What the networks depend on. MLflow's params can't change, so K and B are tags."""
+        study = self._study.model_dump(mode="json")
+        options = {f"model.{name}": value for name, value in study["model"]["options"].items()}
+        basics = {"data": study["data"], "model": study["model"]["source"], "seed": study["seed"]}
+        return basics | options | study["training"]
+
+    def _open_run(self, key: str, name: str, tags: dict[str, str], params: dict[str, Any]) -> Run:
+        if key not in self._runs:
+            tags = {_KEY: key, _STUDY: self._study.name, _USER: getpass.getuser(), **tags}
+            self._runs[key] = self._client.create_run(self._experiment, tags=tags, run_name=name)
+        run = self._runs[key]
+        if not run.data.params:
+            values = {name: str(value) for name, value in params.items()}
+            self._client.log_batch(
+                run.info.run_id, params=[Param(*each) for each in values.items()]
+            )
+            run.data.params.update(values)
+        return run
+
+    def member_run(self, population: str, index: int) -> Run:
+        return self._open_run(
+            f"{self._key}/{population}/{index}",
+            f"{population}-{index:03}",
+            {"mlflow.parentRunId": self._parent.info.run_id},
+            self._settings() | {"population": population, "member": index},
+        )
+
+    def log(self, run: Run, curve: Mapping[int, float], final: Mapping[str, float]) -> None:
+        run_id, now = run.info.run_id, int(time.time() * 1000)
+        if run_id not in self._logged_steps:
+            known = "loss" in run.data.metrics and self._client.get_metric_history(run_id, "loss")
+            self._logged_steps[run_id] = max((point.step for point in known or ()), default=0)
+        fresh = [step for step in curve if step > self._logged_steps[run_id]]
+        metrics = [Metric("loss", curve[step], now, step) for step in fresh]
+        changed = {
+            name: value for name, value in final.items() if run.data.metrics.get(name) != value
+        }
+        metrics += [Metric(name, value, now, 0) for name, value in changed.items()]
+        if metrics:
+            self._client.log_batch(run_id, metrics)
+        self._logged_steps[run_id] = max([self._logged_steps[run_id], *fresh])
+
+    def set_status(self, run: Run, status: str) -> None:
+        if status == "RUNNING":
+            self._client.update_run(run.info.run_id, status)
+        else:
+            self._client.set_terminated(run.info.run_id, status)
+
+    def complete_pack(self, population: str, pack: str, retrained: bool = False) -> None:
+        """Give each member's run its whole curve, its statistics and its checkpoint."""
+        runs = [self.member_run(population, index) for index in members(pack)]
+        pending = [(at, run) for at, run in enumerate(runs) if retrained or not self._is_whole(run)]
+        if not pending:
+            return
+        networks, statistics = map(storage.read, self._plan.trained(population, pack))
+        history = networks.group("history")
+        for position, run in pending:
+            costs = history["costs"][:, position].tolist()
+            final = {name: float(column[position]) for name, column in statistics.arrays.items()}
+            self.log(run, dict(zip(history["steps"].tolist(), costs, strict=True)), final)
+            with tempfile.TemporaryDirectory() as folder:
+                save_file(networks.group(f"weights/{position}"), Path(folder, CHECKPOINT))
+                self._client.log_artifact(run.info.run_id, str(Path(folder, CHECKPOINT)))
+            self.set_status(run, "FINISHED")
+
+    def _is_whole(self, run: Run) -> bool:
+        if run.info.status != "FINISHED":
+            return False
+        return any(file.path == CHECKPOINT for file in self._client.list_artifacts(run.info.run_id))
+
+    def complete_study(self, metrics: Mapping[str, float]) -> None:
+        plan, parent = self._plan, self._parent.info.run_id
+        for path in (*plan.tables, *plan.figures):
+            self._client.log_artifact(parent, str(path), path.parent.name)
+        self._client.log_artifact(parent, str(plan.report))
+        design = self._study.model_dump(include={"bootstrap", "delta", "timing"})
+        tags = [RunTag(f"{a}.{b}", str(v)) for a, part in design.items() for b, v in part.items()]
+        self._client.log_batch(parent, tags=tags)
+        self.log(self._parent, {}, metrics)
+        self.set_status(self._parent, "FINISHED")
+        for run in self._find_runs().values():  # left by a killed job, whose settings are now gone
+            if run.info.status == "RUNNING" and run.data.tags.get(_USER) == getpass.getuser():
+                self.set_status(run, "KILLED")
+
+
+def _local_store() -> str:
+    if not store.DATABASE.exists():
+        with storage.atomic(store.DATABASE) as scratch:  # half a schema could never be opened
+            MlflowClient(store.sqlite_uri(scratch)).search_experiments()
+    store.mend_paths()
+    return store.sqlite_uri()
+
+
+class _LivePack:
+    """Shows a pack in MLflow while it trains. No failure here may cost the training."""
+
+    def __init__(self, plan: Plan, population: str, pack: str) -> None:
+        self._population, self._pack = population, pack
+        self._curves: dict[int, list[float]] = {}
+        self._failed, self._updated = False, time.monotonic()
+        self._attempt(lambda: self._open(plan))
+
+    def _attempt(self, action: Callable[[], None]) -> None:
+        try:
+            if not self._failed:
+                action()
+        except Exception as error:  # each kind of store has its own errors
+            self._failed = True
+            print(f"MLflow failed; training goes on, to be logged later: {error}", file=sys.stderr)
+
+    def _open(self, plan: Plan) -> None:
+        self._tracker = Tracker(plan)
+        self._runs = [self._tracker.member_run(self._population, i) for i in members(self._pack)]
+        for run in self._runs:
+            if run.info.status != "RUNNING":
+                self._tracker.set_status(run, "RUNNING")
+
+    def log_costs(self, step: int, costs: list[float]) -> None:
+        self._curves[step] = costs
+        if time.monotonic() - self._updated >= _SECONDS_BETWEEN_UPDATES:
+            self._attempt(self._flush)
+            self._updated = time.monotonic()
+
+    def _flush(self) -> None:
+        for position, run in enumerate(self._runs):
+            self._tracker.log(run, {step: c[position] for step, c in self._curves.items()}, {})
+        self._curves.clear()
+
+    def finish(self) -> None:
+        self._attempt(lambda: self._tracker.complete_pack(self._population, self._pack, True))
+
+    def fail(self) -> None:
+        def mark() -> None:
+            self._flush()
+            for run in self._runs:
+                self._tracker.set_status(run, "FAILED")
+
+        self._attempt(mark)
+
+
+@contextmanager
+def live_pack(plan: Plan, population: str, pack: str) -> Iterator[Callable[..., None]]:
+    """Yield a listener for the members' costs. The block must save the pack before it ends."""
+    live = _LivePack(plan, population, pack)
+    try:
+        yield live.log_costs
+    except BaseException:
+        live.fail()
+        raise
+    live.finish()

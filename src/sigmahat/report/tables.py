@@ -1,0 +1,56 @@
+"""The summary tables, with the paper's figures beside ours where it has them."""
+
+import pandas as pd
+
+from sigmahat.report.paper import STATISTICS, Paper
+
+FIT_QUANTITIES = ("r2", "slope", "intercept", "max_error")
+PHASES = ("initial_s", "predict_train_s", "predict_test_s")
+
+
+def at_largest(regression: pd.DataFrame, *columns: str) -> pd.DataFrame:
+    """The rows with the largest `rank`, `replicates`, or both."""
+    return regression[(regression[list(columns)] == regression[list(columns)].max()).all(axis=1)]
+
+
+def _summarise(frame: pd.DataFrame, by: list[str], quantities: tuple[str, ...]) -> pd.DataFrame:
+    long = frame.melt(by, list(quantities), var_name="quantity")
+    summary = long.groupby([*by, "quantity"], sort=False).value.agg(["size", "mean", "std"])
+    summary["two_sd"] = 2 * summary.pop("std")
+    return summary.rename(columns={"size": "networks"}).reset_index()
+
+
+def summarise_training(training: pd.DataFrame, paper: Paper | None) -> pd.DataFrame:
+    """The paper's Table 1."""
+    summary = _summarise(training, ["population"], STATISTICS)
+    if paper:
+        summary[["paper_mean", "paper_two_sd"]] = [
+            paper.training[row.population][STATISTICS.index(row.quantity)]
+            for row in summary.itertuples()
+        ]
+    return summary
+
+
+def summarise_regression(regression: pd.DataFrame, paper: Paper | None) -> pd.DataFrame:
+    """Over the repetitions, at the largest B and K."""
+    by = ["estimator", "bootstrap", "replicates", "rank"]
+    summary = _summarise(at_largest(regression, "replicates", "rank"), by, FIT_QUANTITIES)
+    if paper:
+        published = {"r2": paper.r2, "intercept": 0.0, "max_error": 0.0}
+        same = (summary.estimator == "opg") & (summary.bootstrap == "drwi")
+        summary["paper"] = summary.quantity.map(published).where(same)
+    return summary
+
+
+def complete_timing(timing: pd.DataFrame, paper: Paper | None) -> pd.DataFrame:
+    """The paper's Table 2: add totals, and speed-ups over the bootstrap in the first row."""
+    timing = timing.astype({"replicates": "Int64", "rank": "Int64"})
+    timing["total_s"] = timing[list(PHASES)].sum(axis=1)
+    timing["speed_up"] = timing.total_s.iloc[0] / timing.total_s
+    timing["device"] = timing.pop("device")
+    if paper:
+        published = pd.DataFrame(paper.seconds, index=PHASES).T
+        published["total_s"] = published.sum(axis=1)
+        published["speed_up"] = pd.Series({"bootstrap": 1.0, "delta_opg": paper.speed_up})
+        timing = timing.join(published.add_prefix("paper_"), on="method")
+    return timing
