@@ -25,6 +25,9 @@ except ConfigError as error:
 if plan.study.tracking.uri:  # by environment, not in the plan's file: it may hold a password
     os.environ["MLFLOW_TRACKING_URI"] = plan.study.tracking.uri
 store.forget_if_deleted()
+# Jobs keep the memory that they free: page faults would otherwise slow every step.
+os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**25))
+os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(2**30))
 
 STAGE = f"{shlex.quote(sys.executable)} -P -m sigmahat.pipeline {shlex.quote(str(plan.file))}"
 

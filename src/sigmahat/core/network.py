@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sigmahat.core.allocator import reuse_freed_memory
 from sigmahat.core.examples import Inputs, map_inputs, row_count, spans, take_rows
 
 EVALUATION_BATCH = 256
@@ -82,6 +83,7 @@ def working_copy(model: nn.Module, device: torch.device | str | None = None) -> 
         raise TypeError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
     if not trainable(model):
         raise ValueError("The model has no trainable weights. Call requires_grad_() on some.")
+    reuse_freed_memory()
     module = copy.deepcopy(model)
     module.zero_grad()
     double = any(weight.dtype == torch.float64 for weight in module.parameters())

@@ -1,11 +1,13 @@
 """Per-example derivatives of any module, by the fastest of three paths that proves right on it."""
 
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sigmahat.core.examples import Inputs, map_inputs, row_count, spans, take_rows
 from sigmahat.core.network import call, placed, trainable
@@ -34,7 +36,10 @@ def vectorised(module: nn.Module, inputs: Inputs) -> tuple[Tensor, Pullback]:
         return torch.vmap(pull)(directions)[0]
 
     def pullback(directions: Tensor) -> Rows:
-        values = torch.vmap(one_example, in_dims=(0, 1), out_dims=1)(inputs, directions)
+        # The fused attention kernels have no batching rule.
+        with sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            values = torch.vmap(one_example, in_dims=(0, 1), out_dims=1)(inputs, directions)
         flat = (in_row_order(v, 2).reshape(*directions.shape[:2], -1) for v in values.values())
         return Rows([Dense(block) for block in flat])
 
@@ -130,11 +135,15 @@ class Derivatives:
             call(self.module, self.probe)
         return (sum(sizes) + self.probe_outputs.numel() * 32) // row_count(self.probe)
 
+    @cached_property
+    def _row_floats(self) -> int:
+        return sum(map(sum, self.at(self.probe)[1](self._probe_directions).layout))
+
     def chunks(self, directions: int, row_bytes: int, room: int) -> tuple[int, int]:
         """How many examples and directions fit in `room`, if a row needs `row_bytes` more."""
         # Past the size of a CPU's cache, larger chunks are slower.
         cache = _CPU_CHUNK_BYTES if self.device.type == "cpu" else room
-        per_row = self.activation_bytes + 2 * self.size * self.dtype.itemsize + row_bytes
+        per_row = self.activation_bytes + 2 * self._row_floats * self.dtype.itemsize + row_bytes
         per_example = 4 * self.activation_bytes  # patches repeat each input several times
         at_once = max(1, min(directions, (room // 16 - per_example) // per_row))
         cost = per_example + at_once * per_row

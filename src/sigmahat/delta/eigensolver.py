@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sigmahat.core.examples import spans
 from sigmahat.core.progress import progress_bar
-from sigmahat.delta.products import matmul
+from sigmahat.delta.products import large_zeros, matmul
 
 TOLERANCE = 1e-3
 """On ‖Aq − μq‖ / (μ + λ), which bounds the relative error of an eigenvalue."""
@@ -66,7 +66,7 @@ class Eigensolver:
         dense_fits = self._most_vectors >= 4 * size
         if size <= least_vectors(rank) + self._block or (dense_fits and size <= max(5 * rank, 700)):
             values, vectors = self._dense
-            kept = vectors[:, -rank:].flip(1)
+            kept = vectors[:, -rank:].flip(1).contiguous()
             return Eigenpairs(values[-rank:].flip(0), kept, 0.0, float(values[0]))
         return self._iterate(rank, l2)
 
@@ -110,7 +110,7 @@ class Eigensolver:
 
     def _reserve(self, capacity: int) -> None:
         count, basis, projected = self._count, self._basis, self._projected
-        self._basis = basis.new_empty(capacity, basis.shape[1])
+        self._basis = large_zeros(capacity, basis.shape[1], basis.dtype, basis.device)
         self._projected = basis.new_zeros(capacity, capacity)
         self._basis[:count] = basis[:count]
         self._projected[:count, :count] = projected[:count, :count]

@@ -1,5 +1,6 @@
 """Large matrix products, which are most of the Delta method's work."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,13 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     if _ONEDNN and worthwhile and left.is_cpu and left.dtype == torch.float32:
         return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
     return left @ right
+
+
+def large_zeros(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """NumPy asks for huge pages and torch does not, so its gigabytes take seconds to touch."""
+    if device.type != "cpu":
+        return torch.zeros(rows, columns, dtype=dtype, device=device)
+    return torch.from_numpy(np.zeros((rows, columns), f"f{dtype.itemsize}"))
 
 
 def add_gram(gram: Tensor, rows: Tensor) -> None:

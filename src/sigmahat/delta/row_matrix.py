@@ -16,6 +16,7 @@ from sigmahat.core.examples import Examples, spans
 from sigmahat.core.likelihoods import Likelihood
 from sigmahat.core.progress import progress_bar
 from sigmahat.delta.derivatives import Derivatives
+from sigmahat.delta.rows import Rows, joined
 
 DROPPED_TRACE = 0.02
 """Of λ. The lightest rows are left out up to this total, which the bounds then allow for."""
@@ -44,8 +45,8 @@ class Survey:
     mean_row: Tensor
     mean_nll: float
 
-    def rows(self, chosen: Tensor, most: int) -> Iterator[Tensor]:
-        """The rows with the given flat numbers, densely, at most `most` at a time."""
+    def rows(self, chosen: Tensor, most: int) -> Iterator[Rows]:
+        """The rows with the given flat numbers, over √N, at most `most` at a time."""
         derivatives, examples = self.problem.derivatives, self.problem.examples
         size = min(most, derivatives.chunks(1, 0, self.problem.chunk_bytes)[0])
         for numbers in chosen.split(size):
@@ -53,7 +54,7 @@ class Survey:
             outputs, pullback = derivatives.at(batch.inputs)
             columns = (numbers % self.masses.shape[1])[None].to(outputs.device)
             directions = self.directions(outputs, batch.targets.to(outputs.device), columns)
-            yield pullback(directions).dense()[0]
+            yield pullback(directions / len(examples) ** 0.5)
 
     @cached_property
     def largest_eigenvalue(self) -> float:
@@ -64,7 +65,8 @@ class Survey:
         chosen = torch.searchsorted(
             cumulative, trace * (torch.arange(count).double() + 0.5) / count
         )
-        rows = torch.nn.functional.normalize(torch.cat(list(self.rows(chosen, count))))
+        rows = torch.cat([each.dense()[0] for each in self.rows(chosen, count)])
+        rows = torch.nn.functional.normalize(rows, eps=1e-30)
         return trace * float(torch.linalg.eigvalsh(rows @ rows.T)[-1]) / count
 
 
@@ -83,7 +85,7 @@ def _survey(problem: Problem, directions: Directions, per_example: int) -> Surve
     derivatives, count = problem.derivatives, len(problem.examples)
     size, at_once = derivatives.chunks(per_example, 0, problem.chunk_bytes)
     masses = torch.empty(count, per_example, dtype=torch.float64, device=derivatives.device)
-    total, nll = masses.new_zeros(derivatives.size), masses.new_zeros(())
+    total, nll = masses.new_zeros(1, derivatives.size), masses.new_zeros(())
     with progress_bar("Gradients", count, "examples") as bar:
         for span in spans(count, size):
             batch = problem.examples[span]
@@ -93,8 +95,9 @@ def _survey(problem: Problem, directions: Directions, per_example: int) -> Surve
             for part in spans(per_example, at_once):
                 columns = column_grid(torch.arange(part.start, part.stop), outputs)
                 rows = pullback(directions(outputs, targets, columns))
-                masses[span, part] = rows.squared_norms(derivatives.dtype).T
-                total += rows.total()
+                norms = rows.squared_norms(derivatives.dtype)
+                masses[span, part] = norms.T
+                rows.add_combinations(total, torch.ones_like(norms)[..., None])
             bar.update(len(batch))
     if not masses.isfinite().all():
         row = int((~masses.isfinite()).nonzero()[0, 0])
@@ -102,7 +105,7 @@ def _survey(problem: Problem, directions: Directions, per_example: int) -> Surve
             f"The gradient of example {row} is NaN or infinite. Check that it is scaled like the "
             "data that the model was trained on."
         )
-    return Survey(problem, directions, masses.cpu() / count, total / count, float(nll) / count)
+    return Survey(problem, directions, masses.cpu() / count, total[0] / count, float(nll) / count)
 
 
 def column_grid(columns: Tensor, outputs: Tensor) -> Tensor:
@@ -111,31 +114,32 @@ def column_grid(columns: Tensor, outputs: Tensor) -> Tensor:
 
 
 class RowMatrix:
-    """The rows that matter, scaled so that the curvature matrix is exactly Σ rᵀr over them."""
+    """The rows that matter, scaled so that the matrix is Σ rᵀr, less the outer square of `mean`."""
 
     def __init__(self, survey: Survey, l2: float, dtype: torch.dtype, centred: bool) -> None:
-        self._survey, self._centred, self.dtype = survey, centred, dtype
+        self._survey, self.dtype, self.device = survey, dtype, survey.mean_row.device
+        self.mean = survey.mean_row.to(dtype) if centred else None
         masses, self.width = survey.masses.flatten(), survey.problem.derivatives.size
         work = len(masses) * self.width * min(len(masses), self.width)
         ascending, order = masses.sort(stable=True)
-        allowance = DROPPED_TRACE * min(l2, float(masses.sum())) if work > _WORTH_DROPPING else 0
-        self._dropped = min(int((ascending.cumsum(0) <= allowance).sum()), len(masses) - 1)
-        self._kept = order[self._dropped :].sort().values
-        self.slack = float(ascending[: self._dropped].sum())
         self.trace = float(masses.sum() - centred * survey.mean_row.square().sum().cpu())
-        self.height = len(self._kept) + (centred and self._dropped > 0)
-        self.device = survey.mean_row.device
+        # A small gradient is not a small deviation from the mean, so a centred matrix keeps all.
+        worthwhile = work > _WORTH_DROPPING and not centred
+        allowance = DROPPED_TRACE * min(l2, self.trace) if worthwhile else -1
+        dropped = min(int((ascending.cumsum(0) <= allowance).sum()), len(masses) - 1)
+        self._kept = order[dropped:].sort().values
+        self.height, self.slack = len(self._kept), float(ascending[:dropped].sum())
+        self.layout = next(survey.rows(self._kept[-2:], 2)).layout
 
-    def bands(self, most: int) -> Iterator[Tensor]:
-        """All rows, at most `most` at a time."""
-        survey = self._survey
-        scale, mean = len(survey.masses) ** -0.5, survey.mean_row.to(self.dtype)
-        total = torch.zeros_like(mean)
-        for rows in survey.rows(self._kept, most):
-            rows = rows.to(self.dtype)
-            if self._centred:
-                total += rows.sub_(mean).sum(0)
-            yield rows.mul_(scale)
-        if self.height > len(self._kept):
-            # The dropped gradients are near zero, not near the mean: one row stands for them all.
-            yield total[None] * scale / self._dropped**0.5
+    def bands(self, most: int) -> Iterator[Rows]:
+        """All rows, regrouped into bands of up to `most`, on which products run faster."""
+        waiting: list[Rows] = []
+        with progress_bar("Curvature", self.height, "rows") as bar:
+            for rows in self._survey.rows(self._kept, most):
+                full = sum(each.count for each in waiting) + rows.count > most
+                if full or (waiting and rows.layout != waiting[0].layout):
+                    band, waiting = joined(waiting, self.dtype), []
+                    yield band
+                waiting.append(rows)
+                bar.update(rows.count)
+            yield joined(waiting, self.dtype)

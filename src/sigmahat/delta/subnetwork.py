@@ -14,7 +14,7 @@ from sigmahat.core.network import outputs_for, trainable, use_channels_last
 from sigmahat.delta.derivatives import Derivatives
 from sigmahat.delta.rows import as_row, as_weights
 
-_DEAD_SHARE = 1e-10  # the most that dropped weights may hold of a squared Jacobian row
+_DEAD_SHARE = 1e-10  # the most that dropped weights may hold of a layer's squared derivative
 
 
 def choose_weights(module: nn.Module, choice: str | Sequence[str], inputs: Inputs) -> None:
@@ -66,9 +66,12 @@ class Subnetwork:
         use_channels_last(module, probe)
         whole = Derivatives(module, probe)
         if shrunk := shrink(module, probe):
-            live, rows = _live_coordinates(module, shrunk), whole.probe_rows.double()
-            dropped = rows.index_fill(1, live, 0).square().sum(1)
-            if (dropped <= _DEAD_SHARE * rows.square().sum(1)).all():
+            live, squares = _live_coordinates(module, shrunk), whole.probe_rows.double().square()
+            sizes, totals = [weight.numel() for weight in whole.weights], squares.sum(0)
+            parts = zip(
+                totals.index_fill(0, live, 0).split(sizes), totals.split(sizes), strict=True
+            )
+            if all(dropped.sum() <= _DEAD_SHARE * every.sum() for dropped, every in parts):
                 smaller = Derivatives(shrunk.module.eval(), probe)
                 return cls(module, shrunk.units, live, smaller.path, smaller)
         return cls(module, {}, torch.arange(whole.size, device=whole.device), whole.path, whole)

@@ -57,7 +57,7 @@ class LayerCall:
         if slot in (2, "bias"):
             return Dense(torch.stack([gradient.sum(1) for gradient in gradients]))
         if positions == 1:
-            return Outer(self.patches[:, 0], torch.stack(gradients)[:, :, 0])
+            return Outer(self.patches.transpose(0, 1), torch.stack(gradients)[:, :, 0])
         values = self.patches.new_empty(len(gradients), count, size, gradients[0].shape[2])
         for gradient, result in zip(gradients, values, strict=True):
             torch.bmm(self.patches.mT, gradient, out=result)

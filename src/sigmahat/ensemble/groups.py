@@ -3,6 +3,7 @@
 Adam works element by element and the members' losses are summed, so nothing couples them.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -125,8 +126,8 @@ class Solo(Group):
             return
         smaller = trainable(shrunk.module)
         for name, weight in trainable(self._live).items():
-            moments = self.optimizer.state.pop(weight)
-            for key in ("exp_avg", "exp_avg_sq"):  # in the weight's layout, as fused Adam needs
+            moments = self.optimizer.state.pop(weight, {})
+            for key in moments.keys() - {"step"}:  # in the weight's layout, as fused Adam needs
                 kept = moments[key].take(shrunk.positions[name])
                 moments[key] = torch.empty_like(smaller[name]).copy_(kept)
             self.optimizer.state[smaller[name]] = moments
@@ -169,13 +170,24 @@ def _stack_size(network: nn.Module, task: Task) -> int:
 
 
 def _can_stack(members: Sequence[Member], networks: Sequence[nn.Module], task: Task) -> bool:
-    """vmap refuses control flow, some layers, and random draws, which must be a member's own."""
-    if len({repr(network) for network in networks}) > 1:
+    """Whether a stack of two gives each member the gradient that it would get alone.
+
+    vmap refuses control flow, some layers, and random draws, which must be a member's own.
+    """
+    # vmap honours padding_idx for the first member only, which a trial batch might not show.
+    padded = any(getattr(layer, "padding_idx", None) is not None for layer in networks[0].modules())
+    if padded or len({repr(network) for network in networks}) > 1:
         return False
+
+    rows, alone = torch.arange(task.batch_size), copy.deepcopy(networks[1])
     try:
         trial = Stacked(members[:2], networks[:2], task)
-        rows = torch.arange(task.batch_size).repeat(2)
-        trial.outputs(task.examples[rows].inputs).sum().backward()
+        outputs = trial.outputs(task.examples[rows.repeat(2)].inputs)[len(rows) :]
+        parts = torch.autograd.grad(outputs.sum(), trial.weights(), materialize_grads=True)
     except (RuntimeError, TypeError, ValueError):
         return False
-    return True
+    stacked = torch.cat([part[1].flatten() for part in parts])
+    outputs, weights = call(alone, task.examples[rows].inputs), list(trainable(alone).values())
+    parts = torch.autograd.grad(outputs.sum(), weights, materialize_grads=True)
+    expected = torch.cat([part.flatten() for part in parts])
+    return bool((stacked - expected).norm() <= 1e-2 * expected.norm())

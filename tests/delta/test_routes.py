@@ -1,0 +1,126 @@
+"""Each fast route through the linear algebra, against the dense answer."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import sigmahat as sh
+from cases import mlp, targets
+from oracles import Oracle, relative_error
+from sigmahat.delta import fitting, row_matrix, row_spectrum
+from sigmahat.delta.eigensolver import TOLERANCE, Eigensolver, Operator
+from sigmahat.delta.products import add_gram, matmul, mirror
+
+
+@pytest.mark.parametrize("small_work", [0, 10**12], ids=["float32", "float64"])
+@pytest.mark.parametrize("estimator", ["opg", "jackknife"])
+@pytest.mark.parametrize("route", ["weights", "kernel", "stored", "streamed"])
+def test_every_route_gives_the_oracles_answer(monkeypatch, route, estimator, small_work):
+    monkeypatch.setattr(fitting, "_SMALL_WORK", small_work)
+    monkeypatch.setattr(row_spectrum, "_BAND_ROWS", 90)
+    monkeypatch.setattr(row_spectrum, "cheapest_route", lambda *_: route)
+    model = nn.Sequential(nn.Conv1d(2, 4, 3), nn.Tanh(), nn.Flatten(), mlp(3, 32, 20))
+    x, y = torch.randn(200, 2, 10), targets("categorical", 200)
+    settings = {"likelihood": "categorical", "l2": 0.01, "rank": 15, "estimator": estimator}
+    delta, oracle = (
+        sh.Delta.fit(model, (x, y), **settings),
+        Oracle(model, x, y, "categorical", 0.01),
+    )
+    expected = oracle.approximation("opg" if estimator == "opg" else "ggn")[0][:15]
+    assert relative_error(delta.eigenvalues, expected) < 1e-5
+    assert (
+        relative_error(delta.predict(x[:5]).epistemic_std, oracle.std(x[:5], estimator, 15)) < 1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("rows", "weights", "stored", "rank", "route"),
+    [
+        (10**6, 650, 75, 100, "weights"),
+        (5000, 10**6, 3000, 100, "kernel"),
+        (50_000, 10_000, 6000, 600, "stored"),
+        (50_000, 93_000, 56_000, 600, "streamed"),
+    ],
+)
+def test_the_route_suits_the_size(rows, weights, stored, rank, route):
+    costs = row_spectrum.route_costs(rows, weights, stored, rank)
+    assert row_spectrum.cheapest_route(costs, 750_000_000) == route
+
+
+def test_hessian_by_lanczos():
+    model, x, y = mlp(3, 30, 25), torch.randn(40, 30), targets("categorical", 40)
+    delta = sh.Delta.fit(
+        model, (x, y), likelihood="categorical", l2=0.01, rank=20, estimator="hessian"
+    )
+    oracle = Oracle(model, x, y, "categorical", 0.01)
+    assert 0 < delta.diagnostics.eigen_residual <= TOLERANCE
+    assert relative_error(delta.eigenvalues, oracle.approximation("hessian")[0][:20]) < 1e-5
+    assert relative_error(delta.predict(x).epistemic_std, oracle.std(x, "hessian", 20)) < 1e-4
+
+
+@pytest.mark.parametrize("estimator", ["opg", "ggn", "jackknife"])
+def test_bounds_allow_for_the_rows_left_out(monkeypatch, estimator):
+    monkeypatch.setattr(row_matrix, "_WORTH_DROPPING", 0)
+    monkeypatch.setattr(row_matrix, "DROPPED_TRACE", 0.2)
+    model, x = mlp().double(), torch.randn(300, 4)
+    model[2].weight.data *= 20
+    y = model(x.double()).argmax(1)
+    delta = sh.Delta.fit(
+        model, (x, y), likelihood="categorical", l2=0.01, rank=99, estimator=estimator
+    )
+    p, exact = delta.predict(x), Oracle(model, x, y, "categorical", 0.01).std(x, estimator)
+    assert 1e-6 < relative_error(p.epistemic_std, exact) < 0.02
+    assert (p.std_lower <= exact).all()
+    assert (exact <= p.std_upper * (1 + 1e-9)).all()
+
+
+def solver_for(values, block, vectors_of_room):
+    size = len(values)
+    basis = torch.linalg.qr(torch.randn(size, size, dtype=torch.float64))[0]
+    matrix = (basis * values @ basis.T).float()
+    operator = Operator(size, torch.float32, torch.device("cpu"), lambda v: v @ matrix, block)
+    return Eigensolver(operator, vectors_of_room * size * 4), matrix
+
+
+STEPS = torch.arange(1.0, 801, dtype=torch.float64)
+SPECTRA = {
+    "decaying": 10 / STEPS,
+    "slowly decaying": 1 - STEPS / 1000,
+    "indefinite": torch.cat([3 / STEPS[:400], -9 / STEPS[:400]]),
+    "rank five": (STEPS <= 5) * STEPS,
+    "repeated": (STEPS <= 25) + 0.1 / STEPS * (STEPS > 25),
+    "zero": 0 * STEPS,
+}
+
+
+@pytest.mark.parametrize("room", [190, 1000], ids=["restarting", "roomy"])
+@pytest.mark.parametrize("name", SPECTRA)
+def test_lanczos_finds_the_top_of_hard_spectra(name, room):
+    solver, matrix = solver_for(SPECTRA[name], 8, room)
+    for rank in (12, 30):  # the second call carries on from the first
+        values, vectors, residual, _ = solver.top(rank, 0.01)
+        expected = SPECTRA[name].sort(descending=True).values[:rank]
+        assert residual <= TOLERANCE
+        assert ((values - expected).abs() <= TOLERANCE * (expected + 0.01)).all()
+        assert (vectors.T @ vectors - torch.eye(rank)).abs().max() < 1e-5
+        errors = (matrix @ vectors - vectors * values).norm(dim=0)
+        assert (errors <= 1.1 * TOLERANCE * (expected + 0.01)).all()
+
+
+@given(
+    st.integers(1, 700), st.integers(200, 700), st.integers(1, 700), st.booleans(), st.booleans()
+)
+def test_fast_product_equals_the_plain_one(m, k, n, flip_left, flip_right):
+    left = torch.randn(k, m).T if flip_left else torch.randn(m, k + 3)[:, 3:]
+    right = torch.randn(n, k).T if flip_right else torch.randn(k, n + 3)[:, 3:]
+    assert (matmul(left, right) - left.double() @ right.double()).abs().max() < 1e-3
+
+
+def test_gram_by_triangles():
+    rows, gram = torch.randn(1100, 90), torch.zeros(1100, 1100)
+    add_gram(gram, rows[:, :40])
+    add_gram(gram, rows[:, 40:])
+    mirror(gram)
+    assert relative_error(gram, rows.double() @ rows.double().T) < 1e-6
