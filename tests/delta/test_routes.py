@@ -9,7 +9,7 @@ from torch import nn
 import sigmahat as sh
 from cases import mlp, targets
 from oracles import Oracle, relative_error
-from sigmahat.delta import fitting, row_matrix, row_spectrum
+from sigmahat.delta import band_products, fitting, heavy_first, row_matrix, row_spectrum
 from sigmahat.delta.eigensolver import TOLERANCE, Eigensolver, Operator
 from sigmahat.delta.products import add_gram, matmul, mirror
 
@@ -19,7 +19,7 @@ from sigmahat.delta.products import add_gram, matmul, mirror
 @pytest.mark.parametrize("route", ["weights", "kernel", "stored", "streamed"])
 def test_every_route_gives_the_oracles_answer(monkeypatch, route, estimator, small_work):
     monkeypatch.setattr(fitting, "_SMALL_WORK", small_work)
-    monkeypatch.setattr(row_spectrum, "_BAND_ROWS", 90)
+    monkeypatch.setattr(band_products, "_BAND_ROWS", 90)
     monkeypatch.setattr(row_spectrum, "cheapest_route", lambda *_: route)
     model = nn.Sequential(nn.Conv1d(2, 4, 3), nn.Tanh(), nn.Flatten(), mlp(3, 32, 20))
     x, y = torch.randn(200, 2, 10), targets("categorical", 200)
@@ -60,20 +60,42 @@ def test_hessian_by_lanczos():
     assert relative_error(delta.predict(x).epistemic_std, oracle.std(x, "hessian", 20)) < 1e-4
 
 
-@pytest.mark.parametrize("estimator", ["opg", "ggn", "jackknife"])
-def test_bounds_allow_for_the_rows_left_out(monkeypatch, estimator):
-    monkeypatch.setattr(row_matrix, "_WORTH_DROPPING", 0)
-    monkeypatch.setattr(row_matrix, "DROPPED_TRACE", 0.2)
-    model, x = mlp().double(), torch.randn(300, 4)
-    model[2].weight.data *= 20
-    y = model(x.double()).argmax(1)
-    delta = sh.Delta.fit(
-        model, (x, y), likelihood="categorical", l2=0.01, rank=99, estimator=estimator
+@pytest.mark.parametrize(("share", "corrected"), [(2e-5, True), (0.3, False)])
+@pytest.mark.parametrize("estimator", ["opg", "ggn", "sandwich", "jackknife"])
+def test_light_rows_are_added_afterwards_or_the_search_starts_again(
+    monkeypatch, estimator, share, corrected
+):
+    monkeypatch.setattr(heavy_first, "_WORTH_SPLITTING", 0)
+    monkeypatch.setattr(row_matrix, "LIGHT_SHARE", share)
+    outcomes, correct = [], heavy_first.HeavyFirst._corrected
+    monkeypatch.setattr(
+        heavy_first.HeavyFirst,
+        "_corrected",
+        lambda *a: outcomes.append(correct(*a)) or outcomes[-1],
     )
-    p, exact = delta.predict(x), Oracle(model, x, y, "categorical", 0.01).std(x, estimator)
-    assert 1e-6 < relative_error(p.epistemic_std, exact) < 0.02
-    assert (p.std_lower <= exact).all()
-    assert (exact <= p.std_upper * (1 + 1e-9)).all()
+    model, x = mlp().double(), torch.randn(400, 4)
+    model[2].weight.data *= 30
+    y = model(x.double()).argmax(1)
+    settings = {"likelihood": "categorical", "l2": 0.01, "rank": 20, "estimator": estimator}
+    p, oracle = (
+        sh.Delta.fit(model, (x, y), **settings).predict(x),
+        Oracle(model, x, y, "categorical", 0.01),
+    )
+    assert [each is not None for each in outcomes] == [corrected]
+    assert relative_error(p.epistemic_std, oracle.std(x, estimator, 20)) < (
+        1e-4 if corrected else 1e-9
+    )
+    exact = oracle.std(x, estimator)
+    assert ((p.std_lower <= exact) & (exact <= p.std_upper)).all()
+
+
+def test_a_direction_that_only_light_rows_have_is_not_missed(monkeypatch):
+    monkeypatch.setattr(heavy_first, "_WORTH_SPLITTING", 0)
+    x = torch.zeros(400, 6)
+    x[:100, :5], x[100:, 5] = torch.randn(100, 5) * torch.tensor([100, 100, 0.1, 0.1, 0.1]), 1
+    model, y = nn.Linear(6, 1, bias=False), torch.zeros(400)
+    settings = {"likelihood": "gaussian", "noise": 1, "l2": 0.1, "rank": 3, "estimator": "ggn"}
+    assert sh.Delta.fit(model, (x, y), **settings).eigenvalues[2].item() == pytest.approx(0.85)
 
 
 def solver_for(values, block, vectors_of_room):

@@ -83,10 +83,9 @@ class Covariance:
         remainder = spectrum.remainder(seen.norms, squares)
         if self.between is not None:
             return self._product_deviations(self.between, rows, remainder) / self.count**0.5
-        highest = self.l2 + spectrum.ceiling(self.rank) + spectrum.slack
-        head = torch.stack([values, values + spectrum.slack, values]).reciprocal().to(squares)
-        tail = squares.new_tensor([self.l2 + self._rest(spectrum), highest, self.l2]).reciprocal()
-        return ((head @ squares.T + tail[:, None] * remainder) / self.count).sqrt()
+        beyond = remainder.new_tensor([self._rest(spectrum), spectrum.limit(self.rank), 0])
+        head = squares @ values.reciprocal().to(squares)
+        return ((head + remainder / (self.l2 + beyond[:, None])) / self.count).sqrt()
 
     def _product_deviations(
         self, between: Spectrum, rows: Mapping[str, Projected], remainder: Tensor
@@ -103,12 +102,10 @@ class Covariance:
         squares = along.add_(inner.projections[:, : self.rank], alpha=t).square_()
         head = squares @ between.values[: self.rank].to(squares) + floor * norms
         rest = between.remainder(norms, squares)
-        highest = head + between.ceiling(self.rank) * rest + between.slack * norms
+        highest = head + between.limit(self.rank) * rest
         # By the triangle inequality, the error in u moves σ by at most its own length.
-        truncation = (1 / l2 - 1 / (l2 + spectrum.ceiling(self.rank))) / 2 * remainder.sqrt()
-        drift = truncation * self._stretch_beyond_rank
-        if spectrum.slack:
-            drift += spectrum.slack / l2 * (norms.sqrt() + truncation) * self._stretch_of_inverse
+        spread = 1 / (l2 + self._rest(spectrum)) - 1 / (l2 + spectrum.limit(self.rank))
+        drift = spread * self._stretch * remainder.sqrt()
         estimate = (head + self._between_rest * rest).sqrt()
         return torch.stack([estimate, (head.sqrt() - drift).clamp_min(0), highest.sqrt() + drift])
 
@@ -117,24 +114,16 @@ class Covariance:
         outer, inner = (self.spectra[name].vectors[:, : self.rank] for name in self.matrices)
         return matmul(outer.T, inner.contiguous())
 
-    def _stretch(self, factors: Tensor) -> float:
-        """A bound on ‖Dv‖ in the metric in between, for unit v, where D shrinks the inverted
-        matrix's K eigenvectors by `factors` and leaves all other directions alone."""
+    @cached_property
+    def _stretch(self) -> float:
+        """A bound on the length, in the metric in between, of a unit vector that is orthogonal to
+        the inverted matrix's K eigenvectors."""
         assert self.between is not None
-        ceiling = self.between.ceiling(self.rank)
-        roots = (self.between.values[: self.rank] - ceiling).clamp_min(0).sqrt()
-        overlap = self._overlap.double().cpu() * roots
-        inside = overlap.T @ ((factors.square() - 1)[:, None] * overlap)
-        top = float(torch.linalg.eigvalsh(inside + roots.square().diag())[-1])
-        return (max(top, 0) + ceiling + self.between.slack + self._between_floor) ** 0.5
-
-    @cached_property
-    def _stretch_beyond_rank(self) -> float:
-        return self._stretch(torch.zeros_like(self.inverted.values[: self.rank]))
-
-    @cached_property
-    def _stretch_of_inverse(self) -> float:
-        return self._stretch(self.l2 / (self.l2 + self.inverted.values[: self.rank]))
+        limit = self.between.limit(self.rank)
+        excess = (self.between.values[: self.rank] - limit).clamp_min(0)
+        overlap = self._overlap.double().cpu() * excess.sqrt()
+        top = float(torch.linalg.eigvalsh(excess.diag() - overlap.T @ overlap)[-1])
+        return (max(top, 0) + limit + self._between_floor) ** 0.5
 
     def root(self, rows: Tensor, transposed: bool = False) -> Tensor:
         """`rows` times S, or times Sᵀ, where Σ = SSᵀ."""

@@ -136,14 +136,16 @@ class Derivatives:
         return (sum(sizes) + self.probe_outputs.numel() * 32) // row_count(self.probe)
 
     @cached_property
-    def _row_floats(self) -> int:
-        return sum(map(sum, self.at(self.probe)[1](self._probe_directions).layout))
+    def layout(self) -> list[list[int]]:
+        return self.at(self.probe)[1](self._probe_directions).layout
 
     def chunks(self, directions: int, row_bytes: int, room: int) -> tuple[int, int]:
         """How many examples and directions fit in `room`, if a row needs `row_bytes` more."""
         # Past the size of a CPU's cache, larger chunks are slower.
         cache = _CPU_CHUNK_BYTES if self.device.type == "cpu" else room
-        per_row = self.activation_bytes + 2 * self._row_floats * self.dtype.itemsize + row_bytes
+        per_row = (
+            self.activation_bytes + 2 * sum(map(sum, self.layout)) * self.dtype.itemsize + row_bytes
+        )
         per_example = 4 * self.activation_bytes  # patches repeat each input several times
         at_once = max(1, min(directions, (room // 16 - per_example) // per_row))
         cost = per_example + at_once * per_row

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from sigmahat.core.examples import Examples, Inputs, spread_rows
+from sigmahat.core.examples import Examples, spread_rows
 from sigmahat.core.likelihoods import Likelihood
 from sigmahat.core.objective import Objective, with_penalty
 from sigmahat.delta.budget import Budget
@@ -14,10 +14,10 @@ from sigmahat.delta.covariance import Covariance
 from sigmahat.delta.eigensolver import TOLERANCE
 from sigmahat.delta.estimators import ESTIMATORS
 from sigmahat.delta.evidence import likeliest_l2
+from sigmahat.delta.heavy_first import HeavyFirst
 from sigmahat.delta.hessian import HessianSpectrum
 from sigmahat.delta.propagation import Quantity, deviations
 from sigmahat.delta.row_matrix import Problem, RowMatrix, Survey, survey_ggn, survey_gradients
-from sigmahat.delta.row_spectrum import RowSpectrum
 from sigmahat.delta.spectrum import Spectrum
 from sigmahat.delta.subnetwork import Subnetwork
 
@@ -66,33 +66,40 @@ def fit_covariance(
     solvers = {
         name: HessianSpectrum(problem, dtype, room)
         if name == "hessian"
-        else RowSpectrum(RowMatrix(survey, l2, dtype, centred=name == "scatter"), planned, room)
+        else HeavyFirst(RowMatrix(survey, dtype, centred=name == "scatter"), planned, room)
         for name, survey in surveys.items()
     }
 
-    rank, probe = request.rank or min(_FIRST_AUTO_RANK, largest), spread_rows(examples.inputs, 128)
+    def excess(spectra: dict[str, Spectrum], rank: int, l2: float) -> float:
+        """The bounds' relative width, if K is free to grow and they are too wide."""
+        if request.rank or all(each.complete for each in spectra.values()):
+            return 0
+        error = _relative_error(
+            problem, [Covariance(e, spectra, rank, l2, count) for e in request.estimators]
+        )
+        return error if error > request.tolerance else 0
+
+    rank = request.rank or min(_FIRST_AUTO_RANK, largest)
     while True:
-        spectra = {name: solver.top(rank, l2) for name, solver in solvers.items()}
+        spectra = {name: solver.draft(rank, l2) for name, solver in solvers.items()}
         if request.l2 is None:
             l2 = likeliest_l2(spectra[request.matrices[0]], rank, count, squared_norm)
-        covariances = [Covariance(each, spectra, rank, l2, count) for each in request.estimators]
-        if request.rank or all(each.complete for each in spectra.values()):
-            break
-        error = _relative_error(problem, covariances, probe)
-        if error <= request.tolerance:
-            break
-        if rank == largest:
-            warnings.warn(
-                f"At rank {rank}, the most that fits in memory, the bounds are still ±{error:.0%}. "
-                "Raise memory_gb or choose fewer weights to tighten them.",
-                stacklevel=4,
-            )
-            break
-        rank = min(2 * rank, largest)
+        if rank == largest or not excess(spectra, rank, l2):
+            spectra = {n: solvers[n].finish(draft, rank, l2) for n, draft in spectra.items()}
+            if not (error := excess(spectra, rank, l2)) or rank == largest:
+                break
+        rank, spectra = min(2 * rank, largest), {}
+    if error:
+        warnings.warn(
+            f"At rank {rank}, the most that fits in memory, the bounds are still ±{error:.0%}. "
+            "Raise memory_gb or choose fewer weights to tighten them.",
+            stacklevel=4,
+        )
     _warn_if_unconverged(spectra)
     gradient = torch.zeros_like(network.weights, dtype=torch.float64)
     gradient[network.live] = gradients.mean_row
-    return covariances[0], with_penalty(gradients.mean_nll, gradient, network.weights, l2)
+    covariance = Covariance(request.estimators[0], spectra, rank, l2, count)
+    return covariance, with_penalty(gradients.mean_nll, gradient, network.weights, l2)
 
 
 def _precision(problem: Problem, surveys: Sequence[Survey], l2: float) -> torch.dtype:
@@ -103,11 +110,12 @@ def _precision(problem: Problem, surveys: Sequence[Survey], l2: float) -> torch.
     return derivatives.dtype
 
 
-def _relative_error(problem: Problem, covariances: Sequence[Covariance], probe: Inputs) -> float:
+def _relative_error(problem: Problem, covariances: Sequence[Covariance]) -> float:
     """‖ε‖/‖σ‖ over some training inputs, for the estimator where it is largest."""
     derivatives, likelihood = problem.derivatives, problem.likelihood
     width = likelihood.mean(derivatives.probe_outputs).shape[1]
     quantity = Quantity(likelihood.mean_jacobian, torch.arange(width))
+    probe = spread_rows(problem.examples.inputs, 128)
     _, stds = deviations(derivatives, probe, quantity, covariances, problem.chunk_bytes)
     estimate, lower, upper = stds.double().flatten(2).unbind(1)
     return float(((upper - lower).norm(dim=1) / 2 / estimate.norm(dim=1)).nan_to_num().max())
@@ -115,7 +123,7 @@ def _relative_error(problem: Problem, covariances: Sequence[Covariance], probe: 
 
 def _warn_if_unconverged(spectra: dict[str, Spectrum]) -> None:
     for name, spectrum in spectra.items():
-        if spectrum.residual > TOLERANCE:
+        if spectrum.residual > 2 * TOLERANCE:
             warnings.warn(
                 f"The {name} eigenpairs stopped at a relative residual of {spectrum.residual:.1g}, "
                 "so the bounds may not hold. Raise memory_gb, or use a float64 model.",

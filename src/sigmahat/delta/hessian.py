@@ -21,16 +21,19 @@ class HessianSpectrum:
         # Unlike Σ rᵀr, the Hessian is only as accurate as the arithmetic inside the network.
         self._problem, self._module = problem, copy.deepcopy(derivatives.module).to(dtype)
         self._weights = list(trainable(self._module).values())
-        operator = Operator(derivatives.size, dtype, derivatives.device, self._times, block=16)
+        operator = Operator(derivatives.size, dtype, derivatives.device, self.times, block=16)
         self._solver = Eigensolver(operator, room)
 
-    def top(self, rank: int, l2: float) -> Spectrum:
+    def draft(self, rank: int, l2: float) -> Spectrum:
         size = self._problem.derivatives.size
         values, vectors, residual, lowest = self._solver.top(min(rank, size), l2)
         values = values.double().cpu().clamp_min(0)
         return Spectrum(values, vectors, rank >= size, residual=residual, lowest=lowest)
 
-    def _times(self, vectors: Tensor) -> Tensor:
+    def finish(self, draft: Spectrum, rank: int, l2: float) -> Spectrum:
+        return draft
+
+    def times(self, vectors: Tensor) -> Tensor:
         problem, product = self._problem, torch.zeros_like(vectors)
         tangents, results = as_weights(vectors, self._weights), as_weights(product, self._weights)
         per_example = 8 * problem.derivatives.activation_bytes

@@ -7,7 +7,7 @@ ggn       r = the derivative along each root of the loss's curvature in the outp
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -18,9 +18,8 @@ from sigmahat.core.progress import progress_bar
 from sigmahat.delta.derivatives import Derivatives
 from sigmahat.delta.rows import Rows, joined
 
-DROPPED_TRACE = 0.02
-"""Of λ. The lightest rows are left out up to this total, which the bounds then allow for."""
-_WORTH_DROPPING = 10**11  # multiply-adds in the whole Gram matrix
+LIGHT_SHARE = 5e-4
+"""Of the trace. Rows that hold no more than this between them hardly turn the eigenvectors."""
 
 Directions = Callable[[Tensor, Tensor, Tensor], Tensor]
 """From outputs [n, width], targets and row numbers [R, n] to directions [R, n, width]."""
@@ -114,28 +113,35 @@ def column_grid(columns: Tensor, outputs: Tensor) -> Tensor:
 
 
 class RowMatrix:
-    """The rows that matter, scaled so that the matrix is Σ rᵀr, less the outer square of `mean`."""
+    """Some of a survey's rows. Their matrix is Σ rᵀr, less the outer square of `mean` if centred."""
 
-    def __init__(self, survey: Survey, l2: float, dtype: torch.dtype, centred: bool) -> None:
+    def __init__(
+        self, survey: Survey, dtype: torch.dtype, centred: bool, chosen: Tensor | None = None
+    ) -> None:
         self._survey, self.dtype, self.device = survey, dtype, survey.mean_row.device
         self.mean = survey.mean_row.to(dtype) if centred else None
-        masses, self.width = survey.masses.flatten(), survey.problem.derivatives.size
-        work = len(masses) * self.width * min(len(masses), self.width)
-        ascending, order = masses.sort(stable=True)
-        self.trace = float(masses.sum() - centred * survey.mean_row.square().sum().cpu())
-        # A small gradient is not a small deviation from the mean, so a centred matrix keeps all.
-        worthwhile = work > _WORTH_DROPPING and not centred
-        allowance = DROPPED_TRACE * min(l2, self.trace) if worthwhile else -1
-        dropped = min(int((ascending.cumsum(0) <= allowance).sum()), len(masses) - 1)
-        self._kept = order[dropped:].sort().values
-        self.height, self.slack = len(self._kept), float(ascending[:dropped].sum())
-        self.layout = next(survey.rows(self._kept[-2:], 2)).layout
+        self._chosen = torch.arange(survey.masses.numel()) if chosen is None else chosen
+        self.height, self.width = len(self._chosen), survey.problem.derivatives.size
+        self.trace = float(survey.masses.flatten()[self._chosen].sum())
+        self.trace -= centred * float(survey.mean_row.square().sum())
+        self.layout = survey.problem.derivatives.layout
+
+    def heavy_and_light(self, least_heavy: int) -> "tuple[RowMatrix, RowMatrix] | None":
+        """Split the rows, if many are light. A trained classifier is sure of most examples."""
+        ascending, order = self._survey.masses.flatten().sort(stable=True)
+        light = int((ascending.cumsum(0) <= LIGHT_SHARE * self.trace).sum())
+        light = min(light, self.height - least_heavy)
+        # A small gradient is not a small deviation from the mean, so centred rows stay together.
+        if self.mean is not None or light < self.height / 4:
+            return None
+        part = partial(RowMatrix, self._survey, self.dtype, False)
+        return part(order[light:].sort().values), part(order[:light].sort().values)
 
     def bands(self, most: int) -> Iterator[Rows]:
         """All rows, regrouped into bands of up to `most`, on which products run faster."""
         waiting: list[Rows] = []
         with progress_bar("Curvature", self.height, "rows") as bar:
-            for rows in self._survey.rows(self._kept, most):
+            for rows in self._survey.rows(self._chosen, most):
                 full = sum(each.count for each in waiting) + rows.count > most
                 if full or (waiting and rows.layout != waiting[0].layout):
                     band, waiting = joined(waiting, self.dtype), []

@@ -6,7 +6,6 @@ stored    multiply by the rows themselves, when K is small beside both n and P
 streamed  the same, computing the rows afresh for each product
 """
 
-from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -14,13 +13,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sigmahat.delta.band_products import BandProducts
 from sigmahat.delta.eigensolver import Eigensolver, Operator, least_vectors
 from sigmahat.delta.products import add_gram, large_zeros, matmul, mirror
 from sigmahat.delta.row_matrix import RowMatrix
 from sigmahat.delta.rows import Rows
 from sigmahat.delta.spectrum import Spectrum
 
-_BAND_ROWS = 2048  # enough for a product to run at full speed
 _BLOCK, _STREAMED_BLOCK = 64, 192
 _RECOMPUTING = 2000  # about what a row costs to compute, in multiply-adds per weight
 
@@ -56,14 +55,14 @@ class RowSpectrum:
     def __init__(self, matrix: RowMatrix, planned_rank: int, room: int) -> None:
         self._matrix = matrix
         self._stored: list[Rows] = []
-        row, floats = sum(map(sum, matrix.layout)), room // matrix.dtype.itemsize
-        self._scratch, rank = floats // 8, min(planned_rank, matrix.height, matrix.width)
-        costs = route_costs(matrix.height, matrix.width, row, rank)
-        self._route = cheapest_route(costs, floats - self._scratch)
-        # A product with a dense layer's rows passes through [rows, its outputs, vectors].
-        self._widest = max(widths[-1] if len(widths) > 1 else 1 for widths in matrix.layout)
-        self._band = max(1, min(_BAND_ROWS, self._scratch // (2 * row + self._widest * _BLOCK)))
-        spare = floats - self._scratch - costs[self._route].held
+        self._products = BandProducts(matrix, room // 8)
+        floats, rank = (
+            room * 7 // 8 // matrix.dtype.itemsize,
+            min(planned_rank, matrix.height, matrix.width),
+        )
+        costs = route_costs(matrix.height, matrix.width, sum(map(sum, matrix.layout)), rank)
+        self._route = cheapest_route(costs, floats)
+        spare = floats - costs[self._route].held
         self._solver = Eigensolver(self._operator(), spare * matrix.dtype.itemsize)
 
     def top(self, rank: int, l2: float) -> Spectrum:
@@ -73,18 +72,17 @@ class RowSpectrum:
         if self._route == "kernel":
             values, vectors = self._lift(values, vectors)
         values = values.double().cpu().clamp_min(0)
-        return Spectrum(values, vectors, rank >= most, matrix.slack, matrix.trace, residual)
+        return Spectrum(values, vectors, rank >= most, matrix.trace, residual)
 
     def _operator(self) -> Operator:
         matrix = self._matrix
         operator = partial(Operator, dtype=matrix.dtype, device=matrix.device)
         if self._route == "streamed":
-            times = partial(self._times, lambda: matrix.bands(self._band))
-            return operator(matrix.width, times=times, block=_STREAMED_BLOCK)
+            return operator(matrix.width, times=self._products.times, block=_STREAMED_BLOCK)
         if self._route != "weights":
-            self._stored = list(matrix.bands(self._band))
+            self._stored = list(self._products.bands())
         if self._route == "stored":
-            times = partial(self._times, lambda: self._stored)
+            times = partial(self._products.times, stored=self._stored)
             return operator(matrix.width, times=times, block=_BLOCK)
         gram = self._weight_gram() if self._route == "weights" else self._kernel()
         return operator(len(gram), times=lambda v: matmul(v, gram), block=_BLOCK, matrix=gram)
@@ -92,23 +90,10 @@ class RowSpectrum:
     def _zeros(self, rows: int, columns: int) -> Tensor:
         return large_zeros(rows, columns, self._matrix.dtype, self._matrix.device)
 
-    def _times(self, bands: Callable[[], Iterable[Rows]], vectors: Tensor) -> Tensor:
-        product, mean = self._zeros(*vectors.shape), self._matrix.mean
-        # Dense layers bound how many vectors go through a band at once.
-        groups = [part.T.contiguous() for part in vectors.split(self._vectors_at_once)]
-        for band in bands():
-            for columns, total in zip(groups, product.split(self._vectors_at_once), strict=True):
-                band.add_combinations(total, band.times(columns))
-        return product if mean is None else product.addr_(vectors @ mean, mean, alpha=-1)
-
-    @property
-    def _vectors_at_once(self) -> int:
-        return max(_BLOCK, self._scratch // (2 * self._band * self._widest))
-
     def _weight_gram(self) -> Tensor:
         matrix = self._matrix
         gram = self._zeros(matrix.width, matrix.width)
-        for band in matrix.bands(max(1, min(_BAND_ROWS, self._scratch // (4 * matrix.width)))):
+        for band in self._products.bands(dense=True):
             add_gram(gram, band.dense()[0].T.contiguous())
         mirror(gram)
         return gram if matrix.mean is None else gram.addr_(matrix.mean, matrix.mean, alpha=-1)
@@ -133,7 +118,7 @@ class RowSpectrum:
         """From eigenvectors of the n × n matrix to those of the P × P one."""
         if self._matrix.mean is not None:
             vectors = vectors - vectors.mean(0)
-        lifted, step = self._zeros(len(values), self._matrix.width), self._vectors_at_once
+        lifted, step = self._zeros(len(values), self._matrix.width), self._products.vectors_at_once
         for rows, band in self._placed_bands():
             for total, part in zip(lifted.split(step), vectors[rows].split(step, 1), strict=True):
                 band.add_combinations(total, part[None])

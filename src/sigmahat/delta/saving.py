@@ -13,7 +13,7 @@ from sigmahat.delta.covariance import Covariance
 from sigmahat.delta.spectrum import Spectrum
 from sigmahat.delta.subnetwork import Subnetwork
 
-_SPECTRUM_FIELDS = ("complete", "slack", "trace", "residual", "lowest")
+_SPECTRUM_FIELDS = ("complete", "trace", "residual", "lowest", "spill")
 _COVARIANCE_FIELDS = ("estimator", "rank", "l2", "count")
 
 

@@ -19,15 +19,20 @@ class Spectrum:
     """[P, K]"""
     complete: bool
     """Whether all other eigenvalues are zero."""
-    slack: float = 0.0
-    """The trace of the rows that were left out. No eigenvalue is too low by more than this."""
     trace: float | None = None
     residual: float = 0.0
     lowest: float = 0.0
     """The lowest eigenvalue that the solver met, before it was raised to zero."""
+    spill: float = 0.0
+    """How far an eigenvalue that was not found could lie above the last one: the trace, outside
+    the vectors' span, of the rows that took no part in the search."""
+
+    def limit(self, rank: int) -> float:
+        """Every eigenvalue after the first `rank` lies between zero and this."""
+        return max(self.ceiling(rank), self.ceiling(len(self.values)) + self.spill)
 
     def ceiling(self, rank: int) -> float:
-        """Every eigenvalue after the first `rank` lies between zero and this."""
+        """The eigenvalue number `rank`, or zero if there is none beyond it."""
         if rank >= len(self.values) and self.complete:
             return 0.0
         return float(self.values[:rank][-1])

@@ -1,0 +1,119 @@
+"""`sh.Delta` beside its alternatives, in seconds: python benchmarks/delta.py CASE [--threads N]
+
+Needs laplace-torch, which brings curvlinops. One case per process, so that peak memory is its own.
+"""
+
+import argparse
+import resource
+import statistics
+
+import delta_baselines as baselines
+import numpy as np
+import torch
+import workloads
+from stopwatch import show, timed
+from threadpoolctl import threadpool_limits
+from workloads import L2
+
+import sigmahat as sh
+from sigmahat.delta.hessian import HessianSpectrum
+
+DEVICE = "cpu"
+
+
+def ours(model, x, y, test, **settings):
+    settings = {"likelihood": "categorical", "l2": L2, "device": DEVICE, **settings}
+    sh.Delta.fit(model, (x[:8], y[:8]), **settings | {"rank": 1, "estimator": "opg"})  # imports
+    fit_s, delta = timed(lambda: sh.Delta.fit(model, (x, y), **settings))
+    predict_s, prediction = timed(lambda: delta.predict(test))
+    error = prediction.error.norm() / prediction.epistemic_std.norm()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    print(f"{delta}, bounds ±{error:.2%}, process peak {peak:.1f} GB\n{delta.diagnostics}")
+    torch.set_flush_denormal(True)  # dead weights would slow the baselines alone
+    return fit_s, predict_s, delta, prediction
+
+
+def authors():
+    model, x, y, test = workloads.authors_lenet()
+    fit_s, predict_s, delta, prediction = ours(model, x, y, test, rank=600)
+    expected = np.load(workloads.REFERENCE / "mnist-lenet-expected.npz")
+    off = np.abs(delta.eigenvalues.numpy() / expected["opg_eigenvalues"][:600] - 1).max()
+    gap = np.linalg.norm(prediction.epistemic_std[:1000].numpy() - expected["std_rank600"])
+    print(f"eigenvalues off by {off:.3%}, σ by {gap / np.linalg.norm(expected['std_rank600']):.3%}")
+    one = statistics.median(timed(lambda: delta.predict(test[:1]))[0] for _ in range(50))
+    kron_fit, kron_predict = baselines.laplace(model, x, y, test)
+    show("fit", fit_s, paper=baselines.paper_fit(model, x, y, 600), kronecker=kron_fit)
+    jacobian = baselines.jacobian_predict(model, test, 600)
+    show("predict", predict_s, jacobian=jacobian, kronecker=kron_predict)
+    show("one input", one)
+
+
+def no_dead_units():
+    model, x, y, test = workloads.dense_lenet("mnist")
+    fit_s, predict_s, *_ = ours(model, x, y, test, rank=600)
+    show("fit", fit_s, paper=baselines.paper_fit(model, x, y, 600))
+    show("predict", predict_s, jacobian=baselines.jacobian_predict(model, test, 600))
+
+
+def against_kronecker(workload, sizes, **settings):
+    model, x, y, test = workload
+    fit_s, predict_s, *_ = ours(model, x, y, test, **settings)
+    kron_fit, kron_predict = baselines.laplace(model, x, y, test, **sizes)
+    show("fit", fit_s, kronecker=kron_fit)
+    show("predict", predict_s, kronecker=kron_predict)
+    show("both", fit_s + predict_s, kronecker=kron_fit + kron_predict)
+
+
+def hessian(rank):
+    model, x, y, test = workloads.authors_lenet()
+    products, multiply = [], HessianSpectrum.times
+    HessianSpectrum.times = lambda self, v: (products.append(len(v)), multiply(self, v))[1]
+    fit_s, _, delta, _ = ours(model, x, y, test, rank=rank, estimator="hessian")
+    published = np.load(workloads.REFERENCE / "mnist-lenet-expected.npz")
+    top = np.sort(published["published_hessian_eigenvalues"])[::-1][: min(rank, 100)]
+    off = np.abs(delta.eigenvalues[: len(top)].numpy() / top - 1).max()
+    print(
+        f"{sum(products)} products; the top {len(top)} are within {off:.2%} of the published ones"
+    )
+    product = baselines.curvlinops_product(model, x, y)
+    show("one product", fit_s / sum(products), curvlinops=product)
+    show(
+        "fit",
+        fit_s,
+        **{"curvlinops under eigsh, which needs 2K + 1 products or more": product * (2 * rank + 1)},
+    )
+
+
+def examples():
+    model, x, y, test = workloads.authors_lenet()
+    for count in (6000, 60_000):
+        show(f"fit to {count} examples", ours(model, x[:count], y[:count], test[:10], rank=600)[0])
+
+
+CASES = {
+    "authors": authors,
+    "no-dead-units": no_dead_units,
+    "last-layer": lambda: against_kronecker(
+        workloads.authors_lenet(), {"subset": "last_layer", "inputs": 500}, weights="last_layer"
+    ),
+    "hessian-100": lambda: hessian(100),
+    "hessian-600": lambda: hessian(600),
+    "mlp": lambda: against_kronecker(workloads.wide_mlp(), {"inputs": 4}, rank=32),
+    "cifar": lambda: against_kronecker(workloads.dense_lenet("cifar10"), {}, rank=1000),
+    "resnet": lambda: against_kronecker(
+        workloads.resnet18_last_block(), {"inputs": 2, "rows": 500}, rank=32
+    ),
+    "examples": examples,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("case", choices=CASES)
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--device", default="cpu", help="for sigmahat; the baselines use the CPU")
+    arguments = parser.parse_args()
+    DEVICE = arguments.device
+    torch.manual_seed(0)
+    torch.set_num_threads(arguments.threads)
+    with threadpool_limits(arguments.threads):
+        CASES[arguments.case]()

@@ -1,0 +1,60 @@
+"""Find the eigenvectors from the heavy rows alone, then correct them in one pass over the rest.
+
+The pass shows how far the result is from the eigenpairs of the whole matrix. If that is too far,
+the search starts again on all rows.
+"""
+
+import math
+
+import torch
+
+from sigmahat.core.examples import spans
+from sigmahat.delta.band_products import BandProducts
+from sigmahat.delta.eigensolver import TOLERANCE
+from sigmahat.delta.products import matmul
+from sigmahat.delta.row_matrix import RowMatrix
+from sigmahat.delta.row_spectrum import RowSpectrum
+from sigmahat.delta.spectrum import Spectrum
+
+_WORTH_SPLITTING = 10**11  # multiply-adds in the whole Gram matrix
+
+
+class HeavyFirst:
+    def __init__(self, matrix: RowMatrix, planned_rank: int, room: int) -> None:
+        self._matrix, self._room = matrix, room
+        work = matrix.height * matrix.width * min(matrix.height, matrix.width)
+        parts = matrix.heavy_and_light(4 * planned_rank) if work > _WORTH_SPLITTING else None
+        heavy, self._light = parts or (matrix, None)
+        self._solver = RowSpectrum(heavy, planned_rank, room)
+
+    def draft(self, rank: int, l2: float) -> Spectrum:
+        """Close enough to choose K by."""
+        return self._solver.top(rank, l2)
+
+    def finish(self, draft: Spectrum, rank: int, l2: float) -> Spectrum:
+        if self._light is None:
+            return draft
+        if not draft.complete and (corrected := self._corrected(draft, self._light, l2)):
+            return corrected
+        del self._solver  # its memory is needed
+        self._light, self._solver = None, RowSpectrum(self._matrix, rank, self._room)
+        return self.draft(rank, l2)
+
+    def _corrected(self, draft: Spectrum, light: RowMatrix, l2: float) -> Spectrum | None:
+        """Rayleigh–Ritz for the whole matrix in the draft's span. Rotates its vectors in place."""
+        vectors = draft.vectors
+        outside = BandProducts(light, self._room // 8).times(vectors.T)
+        inside = matmul(outside, vectors).double().cpu()
+        values, rotation = torch.linalg.eigh(inside + draft.values.diag())
+        values, rotation = values.flip(0).clamp_min(0), rotation.flip(1).to(vectors)
+        squares = vectors.new_zeros(len(values))
+        for part in spans(len(vectors), 4096):
+            error = outside[:, part].T - matmul(vectors[part], inside.to(vectors))
+            squares += matmul(error, rotation).square().sum(0)
+            vectors[part] = matmul(vectors[part], rotation)
+        residual = float((squares.sqrt().cpu() / (values + l2)).max())
+        spill = max(0.0, light.trace - float(inside.trace()))
+        if residual > TOLERANCE or spill > values[-1] / 2 + l2 / 20:
+            return None
+        residual = math.hypot(residual, draft.residual)
+        return Spectrum(values, vectors, False, self._matrix.trace, residual, spill=spill)
