@@ -14,8 +14,9 @@ bootstrap:
   replicates: 100
 delta:
   repetitions: 16
-  estimators: [opg]
-  max_rank: 600
+  estimators: [opg, hessian, sandwich, ggn, jackknife]
+  max_rank: 300
+  ranks: [5, 10, 25, 50, 100, 200, 300]
 compute:
   pack_size: 50
   delta_pack_size: 8

@@ -1,11 +1,11 @@
 import pytest
 import torch
+from cases import Wired, kill
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
-from cases import Wired, kill
 from sigmahat.core.dead_units import shrink
 from sigmahat.models.lenet import lenet
 

@@ -2,13 +2,13 @@ import copy
 
 import pytest
 import torch
+from cases import ARCHITECTURES, Wired, kill, mlp, problem, targets
+from oracles import Oracle, relative_error
 from torch import nn
 
 import sigmahat as sh
-from cases import ARCHITECTURES, Wired, kill, mlp, problem, targets
-from oracles import Oracle, relative_error
-from sigmahat.delta.derivatives import Derivatives
 from sigmahat.core.examples import probe_of
+from sigmahat.delta.derivatives import Derivatives
 
 SETTINGS = {"likelihood": "categorical", "l2": 0.05, "rank": 10_000}
 

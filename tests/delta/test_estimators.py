@@ -1,13 +1,13 @@
 import pytest
 import statsmodels.api as sm
 import torch
+from cases import WIDTHS, mlp, problem, targets
 from hypothesis import given
 from hypothesis import strategies as st
+from oracles import Oracle, relative_error
 from torch import nn
 
 import sigmahat as sh
-from cases import WIDTHS, mlp, problem, targets
-from oracles import Oracle, relative_error
 
 ESTIMATORS = ["opg", "hessian", "sandwich", "ggn", "jackknife"]
 

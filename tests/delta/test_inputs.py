@@ -6,12 +6,12 @@ import sys
 import numpy as np
 import pytest
 import torch
+from cases import mlp, problem, targets
+from oracles import Oracle, relative_error
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import sigmahat as sh
-from cases import mlp, problem, targets
-from oracles import Oracle, relative_error
 from sigmahat.delta import fitting
 
 SETTINGS = {"likelihood": "categorical", "l2": 0.05, "rank": 20}

@@ -5,11 +5,11 @@ import sys
 
 import pytest
 import torch
+from cases import kill, mlp, problem
+from oracles import Oracle, relative_error
 from torch import nn
 
 import sigmahat as sh
-from cases import kill, mlp, problem
-from oracles import Oracle, relative_error
 
 ESTIMATORS = ["opg", "hessian", "sandwich", "ggn", "jackknife"]
 SETTINGS = {"likelihood": "categorical", "l2": 0.05}

@@ -2,13 +2,13 @@
 
 import pytest
 import torch
+from cases import mlp, targets
 from hypothesis import given
 from hypothesis import strategies as st
+from oracles import Oracle, relative_error
 from torch import nn
 
 import sigmahat as sh
-from cases import mlp, targets
-from oracles import Oracle, relative_error
 from sigmahat.delta import band_products, fitting, heavy_first, row_matrix, row_spectrum
 from sigmahat.delta.eigensolver import TOLERANCE, Eigensolver, Operator
 from sigmahat.delta.products import add_gram, matmul, mirror

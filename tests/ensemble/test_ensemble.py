@@ -3,13 +3,13 @@ import math
 import numpy as np
 import pytest
 import torch
+from cases import WIDTHS, Wired, mlp, problem
 from hypothesis import given
 from hypothesis import strategies as st
+from oracles import distribution, relative_error
 from torch import nn
 
 import sigmahat as sh
-from cases import WIDTHS, Wired, mlp, problem
-from oracles import distribution, relative_error
 from sigmahat.ensemble.members import BatchOrder, Member
 from sigmahat.ensemble.recipe import Recipe
 

@@ -3,11 +3,11 @@ from functools import partial
 
 import pytest
 import torch
+from cases import ARCHITECTURES, WIDTHS, Wired, mlp, problem, targets
+from oracles import Oracle, distribution, relative_error
 from torch import nn
 
 import sigmahat as sh
-from cases import ARCHITECTURES, WIDTHS, Wired, mlp, problem, targets
-from oracles import Oracle, distribution, relative_error
 from sigmahat.core.examples import as_examples
 from sigmahat.core.objective import measure_objective
 from sigmahat.ensemble import ensemble as ensemble_module

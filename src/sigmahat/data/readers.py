@@ -119,4 +119,12 @@ def _read_npz(path: Path) -> Splits:
         arrays[f"x_{split}"], arrays[f"y_{split}"] = x[:, None] if x.ndim == 1 else x, y.ravel()
     if arrays["x_train"].shape[1:] != arrays["x_test"].shape[1:]:
         raise ValueError(f"The rows of x_train and x_test in {path} must have the same shape.")
-    return Splits(**arrays)
+    splits, seen = Splits(**arrays), len(np.unique(arrays["y_train"]))
+    if seen < 2:
+        raise ValueError(f"y_train in {path} has only one class, so there is nothing to learn.")
+    if splits.classes > 2 * seen:
+        raise ValueError(
+            f"The labels in {path} go up to {splits.classes - 1}, but only {seen} occur in "
+            "y_train. Number the classes 0, 1, 2, …"
+        )
+    return splits

@@ -8,7 +8,7 @@ from sigmahat.delta.products import large_zeros
 from sigmahat.delta.row_matrix import RowMatrix
 from sigmahat.delta.rows import Rows
 
-_BAND_ROWS = 2048  # enough for a product to run at full speed
+_BAND_ROWS = 512  # enough for a product to run at full speed, and few enough for the cache
 _FEWEST_VECTORS = 64
 
 
@@ -20,12 +20,14 @@ class BandProducts:
         self._band = self._rows_for(2 * sum(map(sum, matrix.layout)) + widest * _FEWEST_VECTORS)
         self.vectors_at_once = max(_FEWEST_VECTORS, self._floats // (2 * self._band * widest))
 
-    def _rows_for(self, floats_per_row: int) -> int:
-        return max(1, min(_BAND_ROWS, self._floats // floats_per_row))
+    def _rows_for(self, floats_per_row: int, bands: int = 1) -> int:
+        return max(1, min(bands * _BAND_ROWS, self._floats // floats_per_row))
 
     def bands(self, dense: bool = False) -> Iterator[Rows]:
-        """`dense` leaves room to multiply the rows out."""
-        return self._matrix.bands(self._rows_for(4 * self._matrix.width) if dense else self._band)
+        """`dense` bands leave room to be multiplied out, and are taller for a Gram matrix."""
+        return self._matrix.bands(
+            self._rows_for(4 * self._matrix.width, 4) if dense else self._band
+        )
 
     def times(self, vectors: Tensor, stored: Sequence[Rows] = ()) -> Tensor:
         """`vectors` [b, P] times the matrix, from stored bands or else from new ones."""

@@ -15,7 +15,7 @@ from sigmahat.delta.products import large_zeros, matmul
 
 TOLERANCE = 1e-3
 """On ‖Aq − μq‖ / (μ + λ), which bounds the relative error of an eigenvalue."""
-_MOST_PRODUCTS = 40  # per eigenpair; three or four are usual
+_MOST_PRODUCTS = 40  # per eigenpair; two or three are usual
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Eigensolver:
         affordable = self._most_vectors - 3 * rank // 2 - 4 * block
         capacity = min(5 * rank + 8 * block, affordable, self._operator.size - block)
         self._reserve(max(capacity, 3 * rank // 2 + 2 * block, self._count))
-        check_at, lowest, products = min(2 * rank + block, len(self._basis) - block), 0.0, 0
+        check_at, lowest, products = min(3 * rank // 2 + block, len(self._basis) - block), 0.0, 0
         with progress_bar(f"Top {rank} eigenpairs", None, "products") as bar:
             while True:
                 while self._count < check_at or not products:
@@ -105,8 +105,8 @@ class Eigensolver:
                     return Eigenpairs(values[:rank], vectors, residual, float(lowest))
                 if self._count + block > len(self._basis):
                     self._restart(values, mixing, 3 * rank // 2)
-                # The residual falls by about a digit for every third of the rank in new vectors.
-                check_at = self._count + max(1, int(math.log10(residual / TOLERANCE) * rank / 3))
+                # The residual falls by about a digit for every tenth of the rank in new vectors.
+                check_at = self._count + max(1, int(math.log10(residual / TOLERANCE) * rank / 10))
 
     def _reserve(self, capacity: int) -> None:
         count, basis, projected = self._count, self._basis, self._projected

@@ -12,7 +12,10 @@ from sigmahat.delta.derivatives import differentiable
 from sigmahat.delta.eigensolver import Eigensolver, Operator
 from sigmahat.delta.row_matrix import Problem
 from sigmahat.delta.rows import as_weights
+from sigmahat.delta.second_derivatives import QuickSecondDerivatives
 from sigmahat.delta.spectrum import Spectrum
+
+_CHUNK_BYTES = 2**26
 
 
 class HessianSpectrum:
@@ -35,9 +38,11 @@ class HessianSpectrum:
 
     def times(self, vectors: Tensor) -> Tensor:
         problem, product = self._problem, torch.zeros_like(vectors)
-        tangents, results = as_weights(vectors, self._weights), as_weights(product, self._weights)
+        results, tangents = as_weights(product, self._weights), []
+        for weight, rows in zip(self._weights, as_weights(vectors, self._weights), strict=True):
+            tangents.append([torch.empty_like(weight).copy_(row) for row in rows])  # in its layout
         per_example = 8 * problem.derivatives.activation_bytes
-        size = max(1, min(problem.chunk_bytes, 2**26) // per_example)
+        size = max(1, min(problem.chunk_bytes, _CHUNK_BYTES) // per_example)
         for span in spans(len(problem.examples), size):
             gradient = self._gradient(problem.examples[span])
             curved = [i for i, part in enumerate(gradient) if part.requires_grad]
@@ -56,7 +61,7 @@ class HessianSpectrum:
     def _gradient(self, batch: Examples) -> tuple[Tensor, ...]:
         inputs = differentiable(batch.inputs, self._module)
         # The fused attention kernels have no second derivative.
-        with sdpa_kernel(SDPBackend.MATH):
+        with sdpa_kernel(SDPBackend.MATH), QuickSecondDerivatives():
             outputs = call(self._module, inputs)
         nll = self._problem.likelihood.nll(outputs, batch.targets.to(outputs.device).clone())
         loss = nll.sum() / len(self._problem.examples)

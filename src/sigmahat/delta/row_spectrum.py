@@ -20,7 +20,7 @@ from sigmahat.delta.row_matrix import RowMatrix
 from sigmahat.delta.rows import Rows
 from sigmahat.delta.spectrum import Spectrum
 
-_BLOCK, _STREAMED_BLOCK = 64, 192
+_BLOCK, _STREAMED_BLOCK = 48, 192
 _RECOMPUTING = 2000  # about what a row costs to compute, in multiply-adds per weight
 
 
@@ -34,7 +34,7 @@ class Cost(NamedTuple):
 
 def route_costs(n: int, p: int, row: int, rank: int) -> dict[str, Cost]:
     """`row` is the floats that one row takes with its dense layers left as factors."""
-    products = 3 * rank + _BLOCK
+    products = 2 * rank + _BLOCK
     passes = 1 + products // _STREAMED_BLOCK
     in_p, in_n = (min(least_vectors(rank), 5 * size) * size for size in (p, n))
     kernel_work = n * n * (row / 2 + products) + n * p * rank

@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from sigmahat.delta.rows import Block, Dense, Outer, Rows, in_row_order
 
 _CONVOLUTIONS = (functional.conv1d, functional.conv2d, functional.conv3d)
+_FEW_CHANNELS = 3
 # Functions that treat each example of their first argument separately.
 _LAYERS = {
     *_CONVOLUTIONS,
@@ -30,6 +31,13 @@ _LAYERS = {
 
 class UnsupportedError(Exception):
     """The model uses its weights in a way that the tape has no rule for."""
+
+
+def is_plain_convolution(function: Any, args: Sequence[Any]) -> bool:
+    """Called on a batch as `nn.Conv` layers call it, with one number per axis for each setting."""
+    if function not in _CONVOLUTIONS or len(args) != 7 or args[0].ndim != args[1].ndim:
+        return False
+    return all(isinstance(each, tuple) and len(each) == args[1].ndim - 2 for each in args[3:6])
 
 
 @dataclass
@@ -45,6 +53,10 @@ class LayerCall:
     @property
     def inputs(self) -> Tensor:
         return self.arguments[0].detach()
+
+    @property
+    def positional(self) -> list[Any]:
+        return [value for key, value in self.arguments.items() if isinstance(key, int)]
 
     def block(self, slot: int | str, gradients: Sequence[Tensor]) -> Block:
         """The derivative by one weight, given the output's gradient for each direction."""
@@ -69,10 +81,10 @@ class LayerCall:
         inputs = self.inputs
         if self.function is functional.linear:
             return inputs.reshape(len(inputs), -1, inputs.shape[-1])
-        if self.function not in _CONVOLUTIONS or list(self.arguments) != list(range(7)):
+        if not is_plain_convolution(self.function, self.positional):
             return None
-        _, weight, _, stride, padding, dilation, groups = self.arguments.values()
-        if groups != 1 or not all(isinstance(s, tuple) for s in (stride, padding, dilation)):
+        _, weight, _, stride, padding, dilation, groups = self.positional
+        if groups != 1:
             return None
         windows = inputs.movedim(1, -1)
         if any(padding):
@@ -80,7 +92,13 @@ class LayerCall:
         for axis, size in enumerate(weight.shape[2:]):
             extent = (size - 1) * dilation[axis] + 1
             windows = windows.unfold(axis + 1, extent, stride[axis])[..., :: dilation[axis]]
-        return windows.movedim(inputs.ndim - 1, -1).reshape(len(inputs), -1, weight[0].numel())
+        windows, size = windows.movedim(inputs.ndim - 1, -1), weight[0].numel()
+        if inputs.shape[1] > _FEW_CHANNELS:
+            return windows.reshape(len(inputs), -1, size)
+        # With few channels the copy is faster along the image's rows.
+        positions = tuple(range(1, inputs.ndim - 1))
+        turned = windows.movedim(positions, tuple(axis - len(positions) - 1 for axis in positions))
+        return turned.reshape(len(inputs), size, -1).mT
 
     def _by_autograd(self, slot: int | str, gradients: Sequence[Tensor]) -> Dense:
         def paired(weight: Tensor, example: Tensor, gradient: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from typing import Any
 from sigmahat.core.choices import require_choice, unknown
 
 BUILT_IN = ("mlp", "lenet")
+INITIALISATIONS = ("torch", "he", "normal")
 _SIZES = ("input_shape", "outputs")
 
 
@@ -30,6 +31,8 @@ def locate(source: str) -> tuple[Path, str]:
 def check_source(source: str, options: Mapping[str, Any]) -> None:
     """Catch what can be seen without running the file, which would import torch."""
     file, name = locate(source)
+    if source in BUILT_IN and "init" in options:
+        require_choice("init", options["init"], INITIALISATIONS)
     try:
         tree = ast.parse(file.read_bytes(), file)
     except SyntaxError as error:
@@ -50,7 +53,8 @@ def model_factory(
     """
     file, name = locate(source)
     spec = importlib.util.spec_from_file_location(f"sigmahat_model_{file.stem}", file)
-    assert spec is not None and spec.loader is not None
+    assert spec is not None
+    assert spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     if source not in BUILT_IN:
         sys.path.append(str(file.resolve().parent))  # so that it can import the files beside it

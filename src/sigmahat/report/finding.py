@@ -32,10 +32,12 @@ def find(regression: pd.DataFrame, timing: pd.DataFrame, paper: Paper | None) ->
         f"The Delta method and the bootstrap {agreement if slope > 0 else 'disagree'} on which "
         f"predictions are uncertain. {_size(slope)}"
     )
+    if len(means) > 1:
+        headline = f"{headline[:-1]} with the {LABELS[estimator]} estimator."
     rows, networks = drwi[drwi.estimator == estimator], final.repetition.nunique()
     shape = (
-        f"From one network, the {LABELS[estimator]} estimator explains {r2:.0%} of the variation in "
-        f"the error bars of {final.replicates.max()} retrained networks (R² = {r2:.2f}, slope "
+        f"From one network, the {LABELS[estimator]} estimator explains {r2:.0%} of the variation "
+        f"in the error bars of {final.replicates.max()} retrained networks (R² = {r2:.2f}, slope "
         f"{slope:.2f}{f', averaged over {networks} repetitions' if networks > 1 else ''})."
     )
     if paper:

@@ -66,7 +66,7 @@ def _training_table(summary: pd.DataFrame, paper: Paper | None) -> Table:
 def _regression_table(summary: pd.DataFrame, paper: Paper | None) -> Table:
     table = [_row("Estimator", "Bootstrap", *(LABELS[name] for name in FIT_QUANTITIES))]
     for (estimator, bootstrap), rows in summary.groupby(["estimator", "bootstrap"], sort=False):
-        ours = map(_with_spread, rows["mean"], rows.two_sd, (3, 3, 4, 4))
+        ours = map(_with_spread, rows["mean"], rows.two_sd, (3, 3, 4, 5))
         table.append(_row(LABELS[estimator], bootstrap.upper(), *ours))
         if paper and rows.paper.notna().any():
             table.append(

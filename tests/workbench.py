@@ -1,0 +1,129 @@
+"""A user's folder with a small study in it, and a copy of sigmahat that tests may edit."""
+
+import os
+import re
+import shutil
+import socket
+import sqlite3
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import yaml
+from sklearn.datasets import load_iris
+
+ROOT = Path(__file__).parents[1]
+MODEL = """
+from torch import nn
+
+def make(input_shape, outputs, width):
+    return nn.Sequential(nn.Linear(input_shape[0], width), nn.Tanh(), nn.Linear(width, outputs))
+"""
+SETTINGS = {
+    "name": "small study",
+    "data": "<iris>.npz",
+    "model": {"source": "net.py:make", "options": {"width": 5}},
+    "training": {"l2": 0.01, "steps": 300, "batch_size": 50, "learning_rate": 0.03},
+    "bootstrap": {"replicates": 6},
+    "delta": {
+        "repetitions": 2,
+        "max_rank": 20,
+        "ranks": [3, 20],
+        "estimators": ["opg", "jackknife"],
+    },
+    "compute": {"pack_size": 6, "device": "cpu"},
+}
+
+
+class Workbench:
+    def __init__(self, folder):
+        self.folder = folder
+
+    @classmethod
+    def create(cls, folder):
+        skip = shutil.ignore_patterns("__pycache__")
+        for name in ("src", "workflow", "profiles", "config"):
+            shutil.copytree(ROOT / name, folder / "tool" / name, ignore=skip)
+        shutil.copy(ROOT / "Snakefile", folder / "tool")
+        x, y = load_iris(return_X_y=True)
+        x, test = (x - x.mean(0)) / x.std(0), np.arange(150) % 3 == 0
+        arrays = {"x_train": x[~test], "y_train": y[~test], "x_test": x[test], "y_test": y[test]}
+        np.savez(folder / SETTINGS["data"], **arrays)
+        (folder / "net.py").write_text(MODEL)
+        (folder / "study.yaml").write_text(yaml.safe_dump(SETTINGS))
+        return cls(folder)
+
+    @contextmanager
+    def restored_afterwards(self, backup):
+        home = self.folder
+        shutil.copytree(home, backup)
+        try:
+            yield
+        finally:
+            shutil.rmtree(self.folder)
+            self.folder = backup.rename(home)
+
+    @property
+    def results(self):
+        return self.folder / "results" / SETTINGS["name"]
+
+    def table(self, name):
+        return pd.read_csv(self.results / "tables" / f"{name}.csv")
+
+    def configure(self, section, **changes):
+        settings = yaml.safe_load((self.folder / "study.yaml").read_text())
+        settings.setdefault(section, {}).update(changes)
+        (self.folder / "study.yaml").write_text(yaml.safe_dump(settings))
+
+    def edit(self, file, old, new):
+        path = self.folder / file
+        assert old in path.read_text()
+        path.write_text(path.read_text().replace(old, new))
+
+    def start(self, *arguments, **options):
+        command = [sys.executable, "-c", "from sigmahat.cli import main; main()", *arguments]
+        environment = os.environ | {"PYTHONPATH": str(self.folder / "tool" / "src")}
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.Popen(command, cwd=self.folder, env=environment, **output | options)
+
+    def run(self, *options, succeeds=True):
+        process = self.start("run", *options, "--cores", "2", "--configfile", "study.yaml")
+        output = process.communicate()[0]
+        assert (process.returncode == 0) == succeeds, output
+        return output
+
+    def pending(self):
+        """How many jobs of each rule a run would start."""
+        counts = re.findall(r"^(\w+) +(\d+)$", self.run("--dry-run"), re.MULTILINE)
+        return {rule: int(count) for rule, count in counts if rule not in ("all", "total")}
+
+    def query(self, sql):
+        path = self.folder / "mlflow-store" / "mlflow.db"
+        with closing(sqlite3.connect(path, timeout=60)) as database:
+            return database.execute(sql).fetchall()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        with suppress(OSError):
+            if condition():
+                return
+        time.sleep(0.2)
+    raise TimeoutError
+
+
+def answers(port):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"http://127.0.0.1:{port}/health", timeout=5) as response:
+        return response.status == 200
