@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import sys
 
 from snakemake.common.configfile import load_configfile
@@ -24,6 +25,7 @@ except ConfigError as error:
 
 if plan.study.tracking.uri:  # by environment, not in the plan's file: it may hold a password
     os.environ["MLFLOW_TRACKING_URI"] = plan.study.tracking.uri
+plan.reconcile()
 store.forget_if_deleted()
 # Jobs keep the memory that they free: page faults would otherwise slow every step.
 os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**25))
@@ -39,6 +41,14 @@ rule all:
         plan.tables,
         plan.figures,
         store.receipt(plan),
+
+
+rule tidy:
+    """Delete what this study computed under other settings, code or data."""
+    run:
+        for folder in plan.superseded():
+            print("Deleting", folder)
+            shutil.rmtree(folder)
 
 
 include: "workflow/rules/train.smk"

@@ -6,6 +6,7 @@ Needs laplace-torch, which brings curvlinops. One case per process, so that peak
 import argparse
 import resource
 import statistics
+from unittest.mock import patch
 
 import delta_baselines as baselines
 import numpy as np
@@ -64,24 +65,32 @@ def against_kronecker(workload, sizes, **settings):
     show("both", fit_s + predict_s, kronecker=kron_fit + kron_predict)
 
 
-def hessian(rank):
-    model, x, y, test = workloads.authors_lenet()
+def counted_hessian_fit(model, x, y, rank):
     products, multiply = [], HessianSpectrum.times
-    HessianSpectrum.times = lambda self, v: (products.append(len(v)), multiply(self, v))[1]
-    fit_s, _, delta, _ = ours(model, x, y, test, rank=rank, estimator="hessian")
-    published = np.load(workloads.REFERENCE / "mnist-lenet-expected.npz")
-    top = np.sort(published["published_hessian_eigenvalues"])[::-1][: min(rank, 100)]
-    off = np.abs(delta.eigenvalues[: len(top)].numpy() / top - 1).max()
-    print(
-        f"{sum(products)} products; the top {len(top)} are within {off:.2%} of the published ones"
-    )
+    with patch.object(
+        HessianSpectrum, "times", lambda s, v: products.append(len(v)) or multiply(s, v)
+    ):
+        settings = {"likelihood": "categorical", "l2": L2, "estimator": "hessian", "device": DEVICE}
+        return *timed(lambda: sh.Delta.fit(model, (x, y), rank=rank, **settings)), sum(products)
+
+
+def hessian():
+    """Both sides scaled. eigsh needs 2K + 1 products at the very least."""
+    model, x, y, _ = workloads.authors_lenet()
+    seconds, _, products = counted_hessian_fit(model, x[:1000], y[:1000], 600)
+    torch.set_flush_denormal(True)
     product = baselines.curvlinops_product(model, x, y)
-    show("one product", fit_s / sum(products), curvlinops=product)
-    show(
-        "fit",
-        fit_s,
-        **{"curvlinops under eigsh, which needs 2K + 1 products or more": product * (2 * rank + 1)},
-    )
+    show(f"one of {products} products", 60 * seconds / products, curvlinops=product)
+    show("fit", 60 * seconds, eigsh=1201 * product)
+
+
+def hessian_published():
+    """A check on all the data, not a race."""
+    _, delta, products = counted_hessian_fit(*workloads.authors_lenet()[:3], 100)
+    published = np.load(workloads.REFERENCE / "mnist-lenet-expected.npz")
+    top = np.sort(published["published_hessian_eigenvalues"])[::-1][:100]
+    off = np.abs(delta.eigenvalues.numpy() / top - 1).max()
+    print(f"{products} products; the top 100 are within {off:.3%}\n{delta.diagnostics}")
 
 
 def examples():
@@ -96,8 +105,8 @@ CASES = {
     "last-layer": lambda: against_kronecker(
         workloads.authors_lenet(), {"subset": "last_layer", "inputs": 500}, weights="last_layer"
     ),
-    "hessian-100": lambda: hessian(100),
-    "hessian-600": lambda: hessian(600),
+    "hessian": hessian,
+    "hessian-published": hessian_published,
     "mlp": lambda: against_kronecker(workloads.wide_mlp(), {"inputs": 4}, rank=32),
     "cifar": lambda: against_kronecker(workloads.dense_lenet("cifar10"), {}, rank=1000),
     "resnet": lambda: against_kronecker(

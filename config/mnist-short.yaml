@@ -13,7 +13,7 @@ training:
   shuffle: false
   drop_dead_units: true
 bootstrap:
-  replicates: 50
+  replicates: 30
 delta:
   repetitions: 4
   max_rank: 1000

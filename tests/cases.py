@@ -103,7 +103,7 @@ def pairs(n):
     return vectors(n), torch.randint(5, (n,))
 
 
-# Name: how to make the model (3 logits), how to make n inputs, and the derivative path it should get
+# Name: how to make the model (3 logits), how to make n inputs, and its derivative path
 # (None where that depends on torch's kernels).
 ARCHITECTURES = {
     "mlp": (mlp, vectors, "taped"),

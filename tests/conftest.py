@@ -7,8 +7,7 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)
+torch.set_num_threads(1)  # the models are tiny, and spinning threads crawl on a busy machine
 os.environ.pop("MLFLOW_TRACKING_URI", None)  # tests never write to a real server
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 

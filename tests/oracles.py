@@ -1,4 +1,4 @@
-"""Dense float64 answers, from torch.distributions and plain autograd. Imports nothing of sigmahat."""
+"""Dense float64 answers, from torch.distributions and plain autograd, without sigmahat."""
 
 import copy
 import math

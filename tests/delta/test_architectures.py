@@ -5,6 +5,7 @@ import torch
 from cases import ARCHITECTURES, Wired, kill, mlp, problem, targets
 from oracles import Oracle, relative_error
 from torch import nn
+from torch.nn.utils import prune
 
 import sigmahat as sh
 from sigmahat.core.examples import probe_of
@@ -112,3 +113,20 @@ def test_a_model_that_is_random_in_evaluation_is_refused():
     model = Wired(lambda m, x: m.a(nn.functional.dropout(x)), a=nn.Linear(4, 3))
     with pytest.raises(ValueError, match="random even in evaluation"):
         sh.Delta.fit(model, (x, y), **SETTINGS)
+
+
+@pytest.mark.parametrize("kind", ["casts to float32", "pruned", "caches its activations"])
+def test_awkward_models_give_what_their_plain_twin_gives(kind):
+    def caching(m, x):
+        m.last = m.inner(x)
+        return m.last
+
+    plain, x, y = problem()
+    model = Wired(
+        caching if "caches" in kind else lambda m, x: m.inner(x.float()), inner=copy.deepcopy(plain)
+    )
+    if kind == "pruned":
+        prune.identity(model.inner[0], "weight")
+    model(x)
+    std = sh.Delta.fit(model, (x, y), estimator="sandwich", **SETTINGS).predict(x).epistemic_std
+    assert relative_error(std, Oracle(plain, x, y, "categorical", 0.05).std(x, "sandwich")) < 1e-5

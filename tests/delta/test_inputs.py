@@ -149,7 +149,8 @@ sh.Delta.fit(model, (x[:9], y[:9]), **settings).predict(x[:1])
 before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 delta = sh.Delta.fit(model, (x, y), **settings)
 whole, some = delta.predict(x[:40]), delta.predict(x[:40], outputs=[999, 3])
-torch.testing.assert_close(vars(some), {k: v[:, [999, 3]] for k, v in vars(whole).items()}, rtol=1e-4, atol=0)
+columns = {name: field[:, [999, 3]] for name, field in vars(whole).items()}
+torch.testing.assert_close(vars(some), columns, rtol=1e-4, atol=0)
 print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1e6)
 """
 
@@ -160,3 +161,18 @@ def test_a_thousand_classes_stay_in_the_budget():
     result = subprocess.run([sys.executable, "-c", MANY_CLASSES], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert float(result.stdout) < 0.2
+
+
+def test_a_loader_predicts_in_its_order_unless_it_shuffles():
+    model, x, y = problem()
+    delta, rows = sh.Delta.fit(model, (x, y), **SETTINGS), TensorDataset(x, y)
+    assert torch.equal(delta.predict(DataLoader(rows, 7)).mean, delta.predict(x).mean)
+    with pytest.raises(ValueError, match="shuffles"):
+        delta.predict(DataLoader(rows, shuffle=True))
+
+
+def test_lowering_l2_past_the_fits_precision_warns(monkeypatch):
+    monkeypatch.setattr(fitting, "_SMALL_WORK", 0)
+    model, x, y = problem()
+    with pytest.warns(UserWarning, match="Fit again with l2=1e-08"):
+        sh.Delta.fit(model, (x, y), **SETTINGS).using(l2=1e-8)

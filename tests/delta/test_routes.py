@@ -146,3 +146,22 @@ def test_gram_by_triangles():
     add_gram(gram, rows[:, 40:])
     mirror(gram)
     assert relative_error(gram, rows.double() @ rows.double().T) < 1e-6
+
+
+def test_the_kernel_route_keeps_directions_that_the_data_never_show(monkeypatch):
+    monkeypatch.setattr(row_spectrum, "cheapest_route", lambda *_: "kernel")
+    model, x, y = (
+        nn.Linear(4, 1),
+        torch.randn(30, 4) * torch.tensor([1, 1, 1, 0]),
+        torch.randn(30, 1),
+    )
+    delta, new = (
+        sh.Delta.fit(model, (x, y), likelihood="gaussian", l2=0.01, rank=5),
+        torch.randn(3, 4),
+    )
+    assert (
+        relative_error(
+            delta.predict(new).epistemic_std, Oracle(model, x, y, "gaussian", 0.01).std(new)
+        )
+        < 1e-5
+    )

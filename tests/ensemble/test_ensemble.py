@@ -128,3 +128,15 @@ def beyond_the_seed():
 def test_bad_settings_are_named(make_model, settings, message):
     with pytest.raises((ValueError, TypeError), match=message):
         sh.Ensemble.fit(make_model, problem()[1:], likelihood="categorical", **settings)
+
+
+def test_random_tensors_outside_the_state_dict_survive_saving(tmp_path):
+    def make_model():
+        return Wired(lambda m, x: m.head((x @ m.waves).sin()), waves=torch.randn(4, 4), head=mlp())
+
+    _, x, y = problem()
+    fit = sh.Ensemble.fit(make_model, (x, y), likelihood="categorical", steps=5, device="cpu")
+    fit.save(tmp_path)
+    assert torch.equal(sh.load(tmp_path, make_model).predict(x).mean, fit.predict(x).mean)
+    with pytest.raises(ValueError, match="not an instance"):
+        sh.load(tmp_path, make_model())

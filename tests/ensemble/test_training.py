@@ -44,6 +44,7 @@ def test_a_pack_equals_a_plain_float64_adam_loop(likelihood, formed):
 
     schedule = [(0, 0.01), (100, 0.002)]
     settings = SHORT | {"likelihood": likelihood, "steps": 130, "schedule": schedule}
+    settings |= {"noise": 1.0} if likelihood == "gaussian" else {}
     fit = sh.Ensemble.fit(make_model, (x, y), members=3, resample=True, shuffle=False, **settings)
     assert formed == [{"Stacked"}]
     for member, trained in zip(fit.members, fit.networks, strict=True):
@@ -167,3 +168,13 @@ def test_a_stack_that_changes_the_gradient_is_not_used(formed):
     labels = targets("categorical", 40)
     sh.Ensemble.fit(make_model, (labels, labels), members=2, **SHORT)
     assert formed == [{"Solo"}]
+
+
+def test_inferred_noise_trains_to_a_minimum_of_the_objective_that_delta_assumes():
+    x = torch.randn(80, 4)
+    y = x[:, :2] + torch.randn(80, 2) * torch.tensor([0.1, 0.5])
+    settings = SHORT | {"likelihood": "gaussian", "steps": 1000, "batch_size": 80, "members": 2}
+    fit = sh.Ensemble.fit(
+        lambda: nn.Linear(4, 2), (x, y), learning_rate=0.05, **settings | {"l2": 0.5}
+    )
+    assert Oracle(fit.networks[1], x, y, "gaussian", 0.5).objective()[1] < 1e-3

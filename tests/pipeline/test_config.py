@@ -37,7 +37,7 @@ def test_the_papers_settings(name, steps, drops, max_rank, timed):
     paper = parse_study(yaml.safe_load((CONFIGS / f"{name}.yaml").read_text()))
     recipe = paper.training
     assert (recipe.steps, recipe.l2, recipe.batch_size) == (steps, 0.01, 100)
-    assert not (recipe.shuffle or recipe.drop_dead_units or recipe.warmup)
+    assert (recipe.shuffle, recipe.drop_dead_units, recipe.warmup) == (False, False, 0)
     for count, step in enumerate(drops):
         rates = recipe.rate(step - 1), recipe.rate(step)
         assert rates == pytest.approx((10.0 ** (-3 - count), 10.0 ** (-4 - count)))

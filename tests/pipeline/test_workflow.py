@@ -169,6 +169,43 @@ def test_the_same_settings_give_the_same_results_and_no_duplicate_runs(finished)
     assert finished.query("SELECT count(*) FROM metrics WHERE key = 'loss'") == logged
 
 
+def test_tidy_deletes_superseded_results_only(finished):
+    finished.configure("delta", ranks=[4])
+    finished.run("tidy")
+    kept = {path.name.split("-")[0] for path in finished.results.glob("work/*-*")}
+    assert kept == {"prepare", "train", "predict_members", "reduce", "decompose", "time_delta"}
+
+
+def test_deleting_the_cached_data_and_fits_costs_no_training(finished):
+    for pattern in ("prepare-*", "stamps", "decompose-*/1"):
+        shutil.rmtree(next(finished.results.glob(f"work/{pattern}")))
+    finished.configure("delta", ranks=[4])
+    assert finished.pending() == DELTA_PREDICTION | {"decompose": 1}
+    finished.run()
+    assert set(finished.table("regression")["rank"]) == {4}
+
+
+@pytest.mark.parametrize("likelihood", ["bernoulli", "gaussian", "heteroscedastic"])
+def test_other_likelihoods(finished, likelihood):
+    x = np.random.default_rng(0).normal(size=(450, 5))
+    x, y = x[:, :4], x[:, 0] + 0.5 * x[:, 4]
+    y = y > 0 if likelihood == "bernoulli" else y
+    np.savez(
+        finished.folder / SETTINGS["data"],
+        x_train=x[:300],
+        y_train=y[:300],
+        x_test=x[300:],
+        y_test=y[300:],
+    )
+    finished.run("--config", f"likelihood={likelihood}")
+    training, summary = finished.table("training"), finished.table("regression_summary")
+    if likelihood == "bernoulli":
+        assert training.test_accuracy.mean() == pytest.approx(0.85, abs=0.06)
+    else:
+        assert training.test_rmse.mean() == pytest.approx(0.5, abs=0.1)
+    assert summary.query("quantity == 'slope'")["mean"].between(0.1, 3).all()
+
+
 def test_a_bad_config_stops_before_any_job(finished):
     finished.configure("training", setps=5)
     output = finished.run(succeeds=False)

@@ -46,10 +46,8 @@ def test_the_headline_follows_the_numbers(r2, slope, shape, size):
 
 def test_speed_and_settling_follow_the_numbers():
     text = " ".join(finding(0.9, 0.5).details)
-    assert (
-        "5.0 times as fast as a bootstrap of 50; counting that network's training, 2.0 times as slow"
-        in text
-    )
+    assert "5.0 times as fast as a bootstrap of 50" in text
+    assert "training, 2.0 times as slow" in text
     assert "change little from K = 20 on" in text
     assert "not shown to have settled by B = 1000" in text
 

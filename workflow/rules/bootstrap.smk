@@ -1,6 +1,6 @@
 rule predict_members:
     input:
-        ancient(plan.data),
+        ancient(plan.data_checked),
         plan.trained("{population}", "{pack}"),
     output:
         plan.member_predictions("{population}", "{pack}"),

@@ -1,13 +1,12 @@
 rule decompose:
     input:
-        ancient(plan.data),
+        ancient(plan.data_checked),
         plan.trained("delta", "{pack}"),
     output:
         plan.spectra("{pack}"),
     log:
         plan.log("decompose-{pack}"),
     threads: plan.study.compute.threads
-    # The longest chain of jobs, and the first to show that max_rank does not fit in memory.
     priority: 1
     shell:
         "{STAGE} decompose {wildcards.pack} 2>&1 | tee {log:q}"
@@ -15,7 +14,7 @@ rule decompose:
 
 rule predict_delta:
     input:
-        ancient(plan.data),
+        ancient(plan.data_checked),
         plan.trained("delta", "{pack}"),
         plan.spectra("{pack}"),
     output:
@@ -29,7 +28,7 @@ rule predict_delta:
 
 rule time_delta:
     input:
-        ancient(plan.data),
+        ancient(plan.data_checked),
         plan.trained("delta", plan.packs["delta"][0]),
     output:
         plan.delta_timing,

@@ -4,7 +4,7 @@
 
 rule prepare:
     output:
-        plan.data,
+        touch(plan.data_checked),
     log:
         plan.log("prepare"),
     shell:
@@ -13,11 +13,13 @@ rule prepare:
 
 rule train:
     input:
-        ancient(plan.data),
+        ancient(plan.data_checked),
     output:
         plan.trained("{population}", "{pack}"),
     log:
         plan.log("train-{population}-{pack}"),
     threads: plan.study.compute.threads
+    # The longest chain of jobs, and the first to show that max_rank does not fit in memory.
+    priority: lambda wildcards: int(wildcards.population == "delta")
     shell:
         "{STAGE} train {wildcards.population} {wildcards.pack} 2>&1 | tee {log:q}"

@@ -4,7 +4,6 @@ A unit is dead when its incoming and its outgoing weights are all negligible and
 between keep zero at zero. It then adds nothing to any output, gradient or Jacobian.
 """
 
-import copy
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +14,8 @@ from torch.fx.passes.shape_prop import ShapeProp
 from torch.nn import functional
 
 from sigmahat.core.examples import Inputs, probe_of, row_count
-from sigmahat.core.network import evaluating, outputs_for, placed, use_channels_last
+from sigmahat.core.modes import evaluating
+from sigmahat.core.network import duplicate, outputs_for, placed, use_channels_last
 
 NEGLIGIBLE = 1e-6  # of the layer's largest weight
 _WORTH_TRACING = 10**8  # rows × weights, below which a pass is quicker than tracing the graph
@@ -55,6 +55,8 @@ def shrink(
     try:
         graph = _trace(module, probe)
         links = _links(graph)
+        # Given units were checked before, and this probe's outputs may happen to be near zero.
+        floor = 1 if units else 0
         units = units or _live_units(graph, links)
         if not units:
             return None
@@ -63,7 +65,8 @@ def shrink(
         expected, outputs = outputs_for(module, probe), outputs_for(graph, probe)
     except Exception:  # tracing runs the user's forward on proxies, which can fail in any way
         return None
-    if outputs.shape != expected.shape or (outputs - expected).norm() > 1e-5 * expected.norm():
+    allowed = 1e-5 * (expected.norm() + floor)
+    if outputs.shape != expected.shape or (outputs - expected).norm() > allowed:
         return None
     return Shrunk(graph, units, positions)
 
@@ -100,7 +103,7 @@ def _operation(graph: fx.GraphModule, node: fx.Node) -> Any:
 
 def _trace(module: nn.Module, probe: Tensor) -> fx.GraphModule:
     """The module's graph, with each way of flattening rewritten to one that fits any width."""
-    graph = fx.symbolic_trace(copy.deepcopy(module))
+    graph = fx.symbolic_trace(duplicate(module))
     if len(dict(graph.named_parameters())) != len(dict(module.named_parameters())):
         raise ValueError("The graph leaves out some weights.")
     with torch.no_grad(), evaluating(graph):

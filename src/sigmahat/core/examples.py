@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, sampler
+
+_SHUFFLERS = (sampler.RandomSampler, sampler.SubsetRandomSampler, sampler.WeightedRandomSampler)
 
 Inputs = Tensor | tuple[Any, ...] | dict[str, Any]
 """A tensor, or a tuple or dict of them, with one row per example."""
@@ -68,6 +70,10 @@ class Examples:
 
 def as_inputs(inputs: Any) -> Inputs:
     """Inputs to predict for. Of a Dataset's or DataLoader's tuples, the last part is the target."""
+    if isinstance(inputs, DataLoader) and isinstance(inputs.sampler, _SHUFFLERS):
+        raise ValueError(
+            "The DataLoader shuffles, so predictions would come in random order. Pass its dataset."
+        )
     if isinstance(inputs, Dataset | DataLoader):
         inputs = _read_all(inputs)
         if isinstance(inputs, tuple):
@@ -140,10 +146,12 @@ def _read_all(source: Dataset[Any] | DataLoader[Any]) -> Inputs:
 
 def _refuse_random(dataset: Any) -> None:
     """The data are read once, so augmentation would freeze into one arbitrary draw."""
+
+    def same(first: Any, second: Any) -> Any:
+        return _as_tensor(first).isclose(_as_tensor(second), equal_nan=True).all()
+
     for row in range(min(len(dataset), 32)):
-        same = map_inputs(np.array_equal, dataset[row], dataset[row])
-        if not all(tensors_in(same)):
-            map_inputs(lambda part: _check_rows(_as_tensor(part)[None], "data"), dataset[row])
+        if not all(tensors_in(map_inputs(same, dataset[row], dataset[row]))):
             raise ValueError(
                 f"Example {row} changes from one read to the next. Turn off random augmentation."
             )

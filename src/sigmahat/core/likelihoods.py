@@ -148,14 +148,13 @@ class Normal(Likelihood):
         return self.predictive_nll(outputs, outputs.new_zeros(()), targets)
 
     def predictive_nll(self, outputs: Tensor, variance: Tensor, targets: Tensor) -> Tensor:
-        total = self.noise_variance(outputs) + variance
         squared = (targets.to(outputs.dtype) - self.mean(outputs)).square()
-        return ((2 * math.pi * total).log() + squared / total).sum(-1) / 2
+        return normal_nll(squared, self.noise_variance(outputs) + variance)
 
 
 @dataclass(frozen=True)
 class Gaussian(Normal):
-    """Outputs are means. Until `noise` (a standard deviation per output) is known, it is 1."""
+    """Outputs are means. `noise` is a standard deviation, or one per output."""
 
     name = "gaussian"
     noise: tuple[float, ...] | None = None
@@ -233,6 +232,10 @@ def make_likelihood(name: str, noise: Any = None) -> Likelihood:
     if not all(0 < deviation < math.inf for deviation in deviations):
         raise ValueError(f"noise is a standard deviation and must be positive, not {noise}.")
     return Gaussian(tuple(deviations))
+
+
+def normal_nll(squared_residuals: Tensor, variance: Tensor) -> Tensor:
+    return ((2 * math.pi * variance).log() + squared_residuals / variance).sum(-1) / 2
 
 
 def unit_rows(outputs: Tensor, columns: Tensor) -> Tensor:

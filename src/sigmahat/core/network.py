@@ -3,8 +3,6 @@
 import copy
 import hashlib
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -13,6 +11,7 @@ from torch import Tensor, nn
 
 from sigmahat.core.allocator import reuse_freed_memory
 from sigmahat.core.examples import Inputs, map_inputs, row_count, spans, take_rows
+from sigmahat.core.modes import evaluating
 
 EVALUATION_BATCH = 256
 
@@ -44,15 +43,15 @@ def _arguments(module: nn.Module, inputs: Inputs) -> tuple[tuple[Any, ...], dict
         return (inputs,), {}
     args, kwargs = (inputs, {}) if isinstance(inputs, tuple) else ((), inputs)
     try:
-        _forward_signature(type(module)).bind(module, *args, **kwargs)
+        _signature(type(module).forward).bind(module, *args, **kwargs)
     except TypeError:
         return (inputs,), {}
     return args, kwargs
 
 
 @cache
-def _forward_signature(kind: Any) -> inspect.Signature:
-    return inspect.signature(kind.forward)
+def _signature(forward: Any) -> inspect.Signature:
+    return inspect.signature(forward)
 
 
 def placed(inputs: Inputs, module: nn.Module) -> Inputs:
@@ -84,7 +83,7 @@ def working_copy(model: nn.Module, device: torch.device | str | None = None) -> 
     if not trainable(model):
         raise ValueError("The model has no trainable weights. Call requires_grad_() on some.")
     reuse_freed_memory()
-    module = copy.deepcopy(model)
+    module = duplicate(model)
     module.zero_grad()
     double = any(weight.dtype == torch.float64 for weight in module.parameters())
     return module.to(device=device, dtype=torch.float64 if double else torch.float32)
@@ -105,23 +104,17 @@ def use_channels_last(module: nn.Module, probe: Inputs) -> None:
         return
 
 
-@contextmanager
-def evaluating(module: nn.Module) -> Iterator[None]:
-    training = [layer for layer in module.modules() if layer.training]
-    for layer in training:
-        layer.training = False
-    try:
-        yield
-    finally:
-        for layer in training:
-            layer.training = True
+def loose_tensors(module: nn.Module) -> list[Tensor]:
+    """Those that layers hold outside the state dict."""
+    saved = {id(tensor) for tensor in module.state_dict(keep_vars=True).values()}
+    held = (value for layer in module.modules() for value in vars(layer).values())
+    return [t for t in (*held, *module.buffers()) if isinstance(t, Tensor) and id(t) not in saved]
 
 
-@contextmanager
-def differentiating() -> Iterator[None]:
-    """Allow autograd, whatever mode the caller is in."""
-    with torch.inference_mode(False), torch.enable_grad():
-        yield
+def duplicate(module: nn.Module) -> nn.Module:
+    """deepcopy alone refuses computed tensors, such as those that prune or a cache leave."""
+    computed = {id(t): t.detach().clone() for t in loose_tensors(module) if not t.is_leaf}
+    return copy.deepcopy(module, computed)
 
 
 def fingerprint(module: nn.Module) -> str:

@@ -8,11 +8,10 @@ from torch import Tensor, nn
 
 from sigmahat.core.examples import Examples, spans
 from sigmahat.core.likelihoods import Likelihood
+from sigmahat.core.modes import differentiable_rnns, differentiating, evaluating
 from sigmahat.core.network import (
     EVALUATION_BATCH,
     call,
-    differentiating,
-    evaluating,
     placed,
     trainable,
 )
@@ -38,7 +37,7 @@ def measure_objective(
     weights = list(trainable(module).values())
     distinct, counts = rows.unique(return_counts=True)
     mean_nll, gradient = 0.0, torch.zeros_like(_flat(weights))
-    with differentiating(), evaluating(module):
+    with differentiating(), evaluating(module), differentiable_rnns(module):
         for span in spans(len(distinct), EVALUATION_BATCH):
             batch = examples[distinct[span]]
             outputs = call(module, placed(batch.inputs, module))

@@ -30,16 +30,18 @@ class Splits:
         return int(max(self.y_train.max(), self.y_test.max())) + 1
 
     def scaled(self, split: str) -> tuple[Array, Array]:
-        """Float32 inputs and integer labels of `train` or `test`."""
+        """Float32 inputs of `train` or `test`, and their targets."""
         inputs = np.divide(getattr(self, f"x_{split}"), self.divisor, dtype=np.float32)
-        return inputs, getattr(self, f"y_{split}").astype(np.int64)
+        targets = getattr(self, f"y_{split}")
+        return inputs, targets.astype(np.int64 if targets.ndim == 1 else np.float32)
 
 
-def read_splits(source: str) -> Splits:
+def read_splits(source: str, labelled: bool = True) -> Splits:
+    """Targets are class numbers [n] if `labelled`, and otherwise values [n, D]."""
     if source == "digits":
         return _read_digits()
     if source not in PUBLISHED:
-        return _read_npz(Path(source))
+        return _read_npz(Path(source), labelled)
     paths = fetch(PUBLISHED[source])
     return _read_cifar(paths) if source == "cifar10" else _read_idx_set(paths)
 
@@ -93,7 +95,7 @@ def _read_cifar(paths: list[Path]) -> Splits:
     return Splits(x_train, train[:, 0], x_test, test[:, 0], divisor=255)
 
 
-def _read_npz(path: Path) -> Splits:
+def _read_npz(path: Path, labelled: bool) -> Splits:
     names = ("x_train", "y_train", "x_test", "y_test")
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
@@ -111,15 +113,30 @@ def _read_npz(path: Path) -> Splits:
             raise ValueError(f"Row {row} of {name} in {path} is NaN or infinite. Fill or drop it.")
     for split in ("train", "test"):
         x, y = arrays[f"x_{split}"], arrays[f"y_{split}"]
-        if y.size != len(x) or (y % 1).any() or y.min() < 0:
+        if len(y) != len(x):
             raise ValueError(
-                f"y_{split} in {path} must be one class number (0, 1, 2, …) for each of the "
-                f"{len(x)} rows of x_{split}."
+                f"y_{split} in {path} needs a row for each of the {len(x)} rows of x_{split}."
             )
-        arrays[f"x_{split}"], arrays[f"y_{split}"] = x[:, None] if x.ndim == 1 else x, y.ravel()
-    if arrays["x_train"].shape[1:] != arrays["x_test"].shape[1:]:
-        raise ValueError(f"The rows of x_train and x_test in {path} must have the same shape.")
-    splits, seen = Splits(**arrays), len(np.unique(arrays["y_train"]))
+        if labelled and (y.size != len(x) or (y % 1).any() or y.min() < 0):
+            raise ValueError(
+                f"y_{split} in {path} must be one class number (0, 1, 2, …) per row. For other "
+                "targets, set likelihood to gaussian, heteroscedastic or bernoulli."
+            )
+        arrays[f"x_{split}"] = x[:, None] if x.ndim == 1 else x
+        arrays[f"y_{split}"] = y.ravel() if labelled else y.reshape(len(y), -1)
+    for part in "xy":
+        if arrays[f"{part}_train"].shape[1:] != arrays[f"{part}_test"].shape[1:]:
+            raise ValueError(
+                f"Rows of {part}_train and {part}_test in {path} must have the same shape."
+            )
+    splits = Splits(**arrays)
+    if labelled:
+        _check_classes(splits, path)
+    return splits
+
+
+def _check_classes(splits: Splits, path: Path) -> None:
+    seen = len(np.unique(splits.y_train))
     if seen < 2:
         raise ValueError(f"y_train in {path} has only one class, so there is nothing to learn.")
     if splits.classes > 2 * seen:
@@ -127,4 +144,3 @@ def _read_npz(path: Path) -> Splits:
             f"The labels in {path} go up to {splits.classes - 1}, but only {seen} occur in "
             "y_train. Number the classes 0, 1, 2, …"
         )
-    return splits

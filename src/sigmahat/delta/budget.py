@@ -1,5 +1,6 @@
 """The memory that a fit or a prediction may use, beyond the model, the data and the result."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
 
 import torch
@@ -17,7 +18,8 @@ class Budget:
     @classmethod
     def of(cls, gigabytes: float | None, device: torch.device) -> "Budget":
         if gigabytes is None and device.type == "cuda":
-            return cls(torch.cuda.mem_get_info(device)[0] // 2)
+            cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+            return cls((torch.cuda.mem_get_info(device)[0] + cached) // 2)
         gigabytes = DEFAULT_GB_ON_CPU if gigabytes is None else gigabytes
         if not gigabytes > 0:
             raise ValueError(f"memory_gb must be positive, not {gigabytes}.")
@@ -31,18 +33,18 @@ class Budget:
         return (self.total - self.for_chunks) // matrices
 
     def largest_rank(self, size: int, dtype: torch.dtype, matrices: int) -> int:
-        vectors = self.for_matrix(matrices) * 7 // 8 // (size * dtype.itemsize)
-        return size if vectors >= 5 * size else (vectors - least_vectors(0)) // 4
+        return bisect_right(
+            range(1, size + 1), self.total, key=lambda rank: _needed(rank, size, dtype, matrices)
+        )
 
     def require_rank(self, rank: int, size: int, dtype: torch.dtype, matrices: int) -> None:
-        largest, rank = self.largest_rank(size, dtype, matrices), min(rank, size)
-        if rank > largest:
-            lower = f"lower rank to {largest}, " if largest > 0 else ""
-            self.require(
-                int(least_vectors(rank) * size * dtype.itemsize * matrices * (8 / 7) ** 2) + 1,
-                f"Rank {rank} with {size:,} weights",
-                f"{lower}choose fewer weights (weights='last_layer')",
-            )
+        largest = self.largest_rank(size, dtype, matrices)
+        lower = f"lower rank to {largest}, " if largest else ""
+        self.require(
+            _needed(rank, size, dtype, matrices),
+            f"Rank {rank} with {size:,} weights",
+            f"{lower}choose fewer weights (weights='last_layer')",
+        )
 
     def require(self, needed: int, job: str, way_out: str) -> None:
         if needed > self.total:
@@ -50,3 +52,8 @@ class Budget:
                 f"{job} needs {needed / 1e9:.3g} GB, and the budget is {self.total / 1e9:.3g} GB. "
                 f"Either {way_out}, or raise memory_gb."
             )
+
+
+def _needed(rank: int, size: int, dtype: torch.dtype, matrices: int) -> int:
+    """The solvers' vectors, with an eighth set aside for chunks and another for bands of rows."""
+    return least_vectors(rank, size) * size * dtype.itemsize * matrices * 64 // 49

@@ -1,6 +1,7 @@
 """The Delta method: error bars from the curvature of the loss around one trained network."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
@@ -14,7 +15,8 @@ from sigmahat.core import storage
 from sigmahat.core.choices import require_choice
 from sigmahat.core.examples import Examples, as_examples, as_inputs, row_count
 from sigmahat.core.likelihoods import Gaussian, Likelihood, make_likelihood, unit_rows
-from sigmahat.core.network import differentiating, outputs_for, trainable, working_copy
+from sigmahat.core.modes import differentiating
+from sigmahat.core.network import outputs_for, trainable, working_copy
 from sigmahat.core.objective import Objective
 from sigmahat.core.prediction import Prediction
 from sigmahat.delta import saving
@@ -57,13 +59,13 @@ class Delta:
     ) -> "Delta":
         """Fit to a trained `model` and the `data` that it was trained on.
 
-        `l2` is λ in mean loss + (λ/2)‖ω‖², which is Adam's `weight_decay`; `"auto"` infers it by
-        marginal likelihood. `rank="auto"` doubles K until the bounds are within `tolerance` of σ.
+        `l2` is λ in mean negative log-likelihood + (λ/2)‖ω‖²; `"auto"` infers it by marginal
+        likelihood. `rank="auto"` doubles K until the bounds are within `tolerance` of σ.
         Several estimators share their work: the first is used, and `using` switches. `weights` is
         `"all"`, `"last_layer"` or names of modules. The model is copied and never changed.
         """
         estimators = [estimator] if isinstance(estimator, str) else list(estimator)
-        for each in estimators or [None]:
+        for each in estimators or [""]:
             require_choice("estimator", each, ESTIMATORS)
         if not tolerance > 0:
             raise ValueError(f"tolerance must be positive, not {tolerance}.")
@@ -131,6 +133,14 @@ class Delta:
                     f"rank is {new.rank}, but the fit holds {len(spectrum.values)} eigenpairs. "
                     "Fit again with the larger rank."
                 )
+        spectrum = new.inverted
+        rounding = torch.finfo(spectrum.vectors.dtype).eps * float(spectrum.values[0])
+        if new.l2 < old.l2 and rounding > 0.01 * new.l2:
+            warnings.warn(
+                f"λ = {new.l2:.2g} is too small for the precision of this fit, which was chosen "
+                f"for a larger one. Fit again with l2={new.l2:.2g}.",
+                stacklevel=2,
+            )
         return replace(self, _covariance=new)
 
     @differentiating()
@@ -228,9 +238,9 @@ class Delta:
 
     @classmethod
     @differentiating()
-    def restore(cls, stored: storage.Stored, model: nn.Module) -> "Delta":
+    def restore(cls, stored: storage.Stored, model: nn.Module, memory_gb: float | None) -> "Delta":
         parts = saving.unpack(stored, working_copy(model).eval())
-        return cls(*parts, Budget.of(None, parts[0].weights.device))
+        return cls(*parts, Budget.of(memory_gb, parts[0].weights.device))
 
     def __repr__(self) -> str:
         return (

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sigmahat.core.examples import Inputs, map_inputs, row_count, spans, take_rows
+from sigmahat.core.modes import differentiable_rnns
 from sigmahat.core.network import call, placed, trainable
 from sigmahat.delta.rows import Dense, Rows, as_row, in_row_order
 from sigmahat.delta.tape import Tape, UnsupportedError
@@ -49,7 +50,7 @@ def vectorised(module: nn.Module, inputs: Inputs) -> tuple[Tensor, Pullback]:
 def one_by_one(module: nn.Module, inputs: Inputs) -> tuple[Tensor, Pullback]:
     """Plain autograd, which suits every module and is the judge of the other paths."""
     weights = list(trainable(module).values())
-    with torch.backends.cudnn.flags(enabled=False):  # cuDNN has no backward for RNNs in eval mode
+    with differentiable_rnns(module):
         outputs = [call(module, take_rows(inputs, row))[0] for row in spans(row_count(inputs), 1)]
 
     def row(output: Tensor, direction: Tensor) -> Tensor:
@@ -105,7 +106,7 @@ class Derivatives:
             return False
         # Weight by weight: a fault in a layer with small derivatives must not hide behind the rest.
         sizes = [weight.numel() for weight in self.weights]
-        tolerance = torch.finfo(self.dtype).eps ** 0.5 * (10 if self.device.type == "cuda" else 1)
+        tolerance = torch.finfo(self.dtype).eps ** 0.5
         rounding = 10 * torch.finfo(self.dtype).eps * self.probe_rows.norm()
         pairs = zip(rows.split(sizes, 1), self.probe_rows.split(sizes, 1), strict=True)
         return all((got - true).norm() <= tolerance * true.norm() + rounding for got, true in pairs)

@@ -15,6 +15,7 @@ from sigmahat.delta.products import large_zeros, matmul
 
 TOLERANCE = 1e-3
 """On ‖Aq − μq‖ / (μ + λ), which bounds the relative error of an eigenvalue."""
+_DENSE_COPIES = 5  # the matrix, its eigenvectors, LAPACK's workspace and the result
 _MOST_PRODUCTS = 40  # per eigenpair; two or three are usual
 
 
@@ -41,9 +42,13 @@ class Eigenpairs(NamedTuple):
     """The lowest eigenvalue that the search met."""
 
 
-def least_vectors(rank: int) -> int:
+def least_vectors(rank: int, size: int) -> int:
     """How many vectors of the operator's size a search must be able to hold."""
-    return 4 * rank + 64
+    return _DENSE_COPIES * size if _needs_dense(rank, size) else 4 * rank + 64
+
+
+def _needs_dense(rank: int, size: int) -> bool:
+    return 2 * rank + 64 > size
 
 
 class Eigensolver:
@@ -59,12 +64,12 @@ class Eigensolver:
         self._basis = torch.empty(0, operator.size, dtype=operator.dtype, device=operator.device)
         self._projected = self._basis.new_empty(0, 0)
         self._count = 0
-        self._block = max(1, min(operator.block, self._most_vectors // 16))
+        self._block = max(1, min(operator.block, self._most_vectors // 16, operator.size // 16))
 
     def top(self, rank: int, l2: float) -> Eigenpairs:
         size = self._operator.size
-        dense_fits = self._most_vectors >= 4 * size
-        if size <= least_vectors(rank) + self._block or (dense_fits and size <= max(5 * rank, 700)):
+        dense_fits = self._most_vectors >= _DENSE_COPIES * size
+        if _needs_dense(rank, size) or (dense_fits and size <= max(5 * rank, 700)):
             values, vectors = self._dense
             kept = vectors[:, -rank:].flip(1).contiguous()
             return Eigenpairs(values[-rank:].flip(0), kept, 0.0, float(values[0]))

@@ -24,11 +24,18 @@ class HeavyFirst:
         self._matrix, self._room = matrix, room
         work = matrix.height * matrix.width * min(matrix.height, matrix.width)
         parts = matrix.heavy_and_light(4 * planned_rank) if work > _WORTH_SPLITTING else None
-        heavy, self._light = parts or (matrix, None)
-        self._solver = RowSpectrum(heavy, planned_rank, room)
+        self._heavy = parts[0] if parts else matrix
+        self._light: RowMatrix | None = parts[1] if parts else None
+        self._solver = RowSpectrum(self._heavy, planned_rank, room)
+
+    def _start_again(self, rank: int) -> None:
+        del self._solver  # its memory is needed
+        self._solver = RowSpectrum(self._heavy, rank, self._room)
 
     def draft(self, rank: int, l2: float) -> Spectrum:
         """Close enough to choose K by."""
+        if not self._solver.has_room_for(rank):
+            self._start_again(rank)
         return self._solver.top(rank, l2)
 
     def finish(self, draft: Spectrum, rank: int, l2: float) -> Spectrum:
@@ -36,8 +43,8 @@ class HeavyFirst:
             return draft
         if not draft.complete and (corrected := self._corrected(draft, self._light, l2)):
             return corrected
-        del self._solver  # its memory is needed
-        self._light, self._solver = None, RowSpectrum(self._matrix, rank, self._room)
+        self._heavy, self._light = self._matrix, None
+        self._start_again(rank)
         return self.draft(rank, l2)
 
     def _corrected(self, draft: Spectrum, light: RowMatrix, l2: float) -> Spectrum | None:

@@ -1,13 +1,12 @@
 """The Hessian of the mean loss, known by its products: H·v = ∇(∇C·v)."""
 
-import copy
-
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sigmahat.core.examples import Examples, spans
-from sigmahat.core.network import call, trainable
+from sigmahat.core.modes import differentiable_rnns
+from sigmahat.core.network import call, duplicate, outputs_for, trainable
 from sigmahat.delta.derivatives import differentiable
 from sigmahat.delta.eigensolver import Eigensolver, Operator
 from sigmahat.delta.row_matrix import Problem
@@ -22,7 +21,11 @@ class HessianSpectrum:
     def __init__(self, problem: Problem, dtype: torch.dtype, room: int) -> None:
         derivatives = problem.derivatives
         # Unlike Σ rᵀr, the Hessian is only as accurate as the arithmetic inside the network.
-        self._problem, self._module = problem, copy.deepcopy(derivatives.module).to(dtype)
+        self._problem, self._module = problem, duplicate(derivatives.module).to(dtype)
+        try:
+            outputs_for(self._module, derivatives.probe)
+        except RuntimeError:  # its forward insists on its own precision
+            self._module = derivatives.module
         self._weights = list(trainable(self._module).values())
         operator = Operator(derivatives.size, dtype, derivatives.device, self.times, block=16)
         self._solver = Eigensolver(operator, room)
@@ -61,7 +64,11 @@ class HessianSpectrum:
     def _gradient(self, batch: Examples) -> tuple[Tensor, ...]:
         inputs = differentiable(batch.inputs, self._module)
         # The fused attention kernels have no second derivative.
-        with sdpa_kernel(SDPBackend.MATH), QuickSecondDerivatives():
+        with (
+            sdpa_kernel(SDPBackend.MATH),
+            differentiable_rnns(self._module),
+            QuickSecondDerivatives(),
+        ):
             outputs = call(self._module, inputs)
         nll = self._problem.likelihood.nll(outputs, batch.targets.to(outputs.device).clone())
         loss = nll.sum() / len(self._problem.examples)

@@ -113,7 +113,7 @@ def column_grid(columns: Tensor, outputs: Tensor) -> Tensor:
 
 
 class RowMatrix:
-    """Some of a survey's rows. Their matrix is Σ rᵀr, less the outer square of `mean` if centred."""
+    """Some of a survey's rows. Their matrix is Σ rᵀr, less the outer square of any `mean`."""
 
     def __init__(
         self, survey: Survey, dtype: torch.dtype, centred: bool, chosen: Tensor | None = None

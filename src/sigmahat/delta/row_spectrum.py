@@ -36,7 +36,7 @@ def route_costs(n: int, p: int, row: int, rank: int) -> dict[str, Cost]:
     """`row` is the floats that one row takes with its dense layers left as factors."""
     products = 2 * rank + _BLOCK
     passes = 1 + products // _STREAMED_BLOCK
-    in_p, in_n = (min(least_vectors(rank), 5 * size) * size for size in (p, n))
+    in_p, in_n = (least_vectors(rank, size) * size for size in (p, n))
     kernel_work = n * n * (row / 2 + products) + n * p * rank
     return {
         "weights": Cost(n * p * p / 2 + p * p * products, p * p, in_p),
@@ -56,23 +56,32 @@ class RowSpectrum:
         self._matrix = matrix
         self._stored: list[Rows] = []
         self._products = BandProducts(matrix, room // 8)
-        floats, rank = (
-            room * 7 // 8 // matrix.dtype.itemsize,
-            min(planned_rank, matrix.height, matrix.width),
-        )
-        costs = route_costs(matrix.height, matrix.width, sum(map(sum, matrix.layout)), rank)
-        self._route = cheapest_route(costs, floats)
-        spare = floats - costs[self._route].held
+        self._floats, costs = room * 7 // 8 // matrix.dtype.itemsize, self._costs(planned_rank)
+        self._route = cheapest_route(costs, self._floats)
+        spare = self._floats - costs[self._route].held
         self._solver = Eigensolver(self._operator(), spare * matrix.dtype.itemsize)
+
+    def _costs(self, rank: int) -> dict[str, Cost]:
+        n, p = self._matrix.height, self._matrix.width
+        return route_costs(n, p, sum(map(sum, self._matrix.layout)), min(rank, n, p))
+
+    def has_room_for(self, rank: int) -> bool:
+        cost = self._costs(rank)[self._route]
+        return not cost.held or cost.held + cost.solver <= self._floats
 
     def top(self, rank: int, l2: float) -> Spectrum:
         matrix = self._matrix
         most = min(matrix.height, matrix.width)
         values, vectors, residual, _ = self._solver.top(min(rank, most), l2)
+        complete = rank >= most
         if self._route == "kernel":
-            values, vectors = self._lift(values, vectors)
-        values = values.double().cpu().clamp_min(0)
-        return Spectrum(values, vectors, rank >= most, matrix.trace, residual)
+            # A direction whose eigenvalue is lost in rounding belongs to the remainder.
+            real = max(1, int((values > 8 * torch.finfo(values.dtype).eps * values[0]).sum()))
+            complete |= real < len(values)
+            values, vectors = values[:real], self._lift(vectors[:, :real])
+        return Spectrum(
+            values.double().cpu().clamp_min(0), vectors, complete, matrix.trace, residual
+        )
 
     def _operator(self) -> Operator:
         matrix = self._matrix
@@ -114,15 +123,15 @@ class RowSpectrum:
             gram -= gram.mean(1, keepdim=True)
         return gram
 
-    def _lift(self, values: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
+    def _lift(self, vectors: Tensor) -> Tensor:
         """From eigenvectors of the n × n matrix to those of the P × P one."""
         if self._matrix.mean is not None:
             vectors = vectors - vectors.mean(0)
-        lifted, step = self._zeros(len(values), self._matrix.width), self._products.vectors_at_once
+        lifted, step = (
+            self._zeros(vectors.shape[1], self._matrix.width),
+            self._products.vectors_at_once,
+        )
         for rows, band in self._placed_bands():
             for total, part in zip(lifted.split(step), vectors[rows].split(step, 1), strict=True):
                 band.add_combinations(total, part[None])
-        # A direction whose eigenvalue is lost in rounding belongs to the remainder.
-        real = values > 8 * torch.finfo(values.dtype).eps * values[0]
-        lifted *= torch.where(real, 1 / lifted.norm(dim=1), 0)[:, None]
-        return values * real, lifted.T.contiguous()
+        return torch.nn.functional.normalize(lifted, eps=1e-30, out=lifted).T.contiguous()

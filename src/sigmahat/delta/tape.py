@@ -131,7 +131,7 @@ class Tape(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        arguments: dict[int | str, Any] = {**dict(enumerate(args)), **(kwargs or {})}
+        arguments: dict[int | str, Any] = dict([*enumerate(args), *(kwargs or {}).items()])
         if not any(id(item) in self._numbers for item in _items(arguments.values())):
             return result
         if not any(isinstance(item, Tensor) and item.requires_grad for item in _items([result])):

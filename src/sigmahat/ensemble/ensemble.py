@@ -14,7 +14,8 @@ from sigmahat.core.choices import require_choice
 from sigmahat.core.dead_units import streamlined
 from sigmahat.core.examples import Examples, Inputs, as_examples, as_inputs, probe_of
 from sigmahat.core.likelihoods import Gaussian, Likelihood, make_likelihood
-from sigmahat.core.network import differentiating, fingerprint, outputs_for, placed, working_copy
+from sigmahat.core.modes import differentiating, exact_arithmetic
+from sigmahat.core.network import fingerprint, loose_tensors, outputs_for, placed, working_copy
 from sigmahat.core.prediction import Prediction
 from sigmahat.core.spread import RunningSpread
 from sigmahat.ensemble.groups import Task, form_groups
@@ -84,7 +85,8 @@ class Ensemble:
     def member_outputs(self, inputs: Inputs) -> Iterator[Tensor]:
         """Each member's raw outputs [n, width] in turn, in float64."""
         for member, network in zip(self.members, self.networks, strict=True):
-            outputs = outputs_for(streamlined(network, inputs), inputs)
+            with exact_arithmetic():
+                outputs = outputs_for(streamlined(network, inputs), inputs)
             if not outputs.isfinite().all():
                 raise FloatingPointError(
                     f"Member {member.index} gives NaN or infinity. Check that these inputs are "
@@ -122,12 +124,19 @@ class Ensemble:
         storage.write(Path(folder) / storage.PREDICTOR_FILE, header, arrays)
 
     @classmethod
-    def restore(cls, stored: storage.Stored, model: nn.Module) -> "Ensemble":
+    def restore(
+        cls, stored: storage.Stored, model: nn.Module | Callable[[], nn.Module]
+    ) -> "Ensemble":
         """Rebuild a saved ensemble. `model` gives the architecture and device, not the weights."""
+        if isinstance(model, nn.Module) and any(t.is_leaf for t in loose_tensors(model)):
+            raise ValueError(
+                "The model holds tensors outside its state dict, which may differ by member. Pass "
+                "make_model, not an instance, so that each member's are made again."
+            )
         members = [Member(**fields) for fields in stored.header["members"]]
         networks = []
-        for position in range(len(members)):
-            network = working_copy(model).eval()
+        for position, member in enumerate(members):
+            network = working_copy(model) if isinstance(model, nn.Module) else member.build(model)
             saved = {k: torch.from_numpy(v) for k, v in stored.group(f"weights/{position}").items()}
             try:
                 network.load_state_dict(saved)
@@ -135,7 +144,7 @@ class Ensemble:
                 raise ValueError(
                     f"The ensemble was saved from another architecture; pass that one. {error}"
                 ) from error
-            networks.append(network)
+            networks.append(network.eval())
         curve = stored.group("history")
         return cls(
             networks,

@@ -3,7 +3,6 @@
 Adam works element by element and the members' losses are summed, so nothing couples them.
 """
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,8 +12,8 @@ from torch import Tensor, nn
 
 from sigmahat.core.dead_units import shrink
 from sigmahat.core.examples import Examples, Inputs, map_inputs, probe_of
-from sigmahat.core.likelihoods import Likelihood
-from sigmahat.core.network import call, trainable, use_channels_last
+from sigmahat.core.likelihoods import Likelihood, normal_nll
+from sigmahat.core.network import call, duplicate, trainable, use_channels_last
 from sigmahat.ensemble.members import BatchOrder, Member, seeded
 from sigmahat.ensemble.recipe import Recipe
 
@@ -44,6 +43,7 @@ class Group(ABC):
         self.members, self.task = members, task
         self._orders = [BatchOrder(m, len(task.examples), task.recipe.shuffle) for m in members]
         self.optimizer = torch.optim.Adam(self.weights(), weight_decay=task.recipe.l2, fused=True)
+        self._noise: Tensor | None = None
 
     @abstractmethod
     def weights(self) -> list[Tensor]: ...
@@ -56,6 +56,18 @@ class Group(ABC):
     def write_back(self) -> None:
         """Put the trained weights into the networks that the group was made from."""
 
+    def _losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Each member's mean loss on its batch."""
+        count, likelihood = len(self.members), self.task.likelihood
+        if not likelihood.needs_noise:
+            return likelihood.nll(outputs, targets).view(count, -1).mean(1)
+        # The noise follows each member's recent residuals, so that training ends at a minimum of
+        # the objective that the Delta method assumes.
+        squares = (outputs - targets.to(outputs)).square().view(count, -1, outputs.shape[1]).mean(1)
+        latest = squares.detach().clamp_min(1e-20)
+        self._noise = latest if self._noise is None else self._noise.lerp(latest, 0.1)
+        return normal_nll(squares, self._noise)
+
     def advance(self, steps: range) -> Tensor:
         """Take the steps; return each member's mean batch loss over them, plus its L2 term."""
         task, count = self.task, len(self.members)
@@ -63,8 +75,7 @@ class Group(ABC):
         total = torch.zeros(count, device=task.device)
         for step, rows in zip(steps, torch.cat(batches, dim=1).to(task.device), strict=True):
             batch = task.examples[rows]
-            nll = task.likelihood.nll(self.outputs(batch.inputs), batch.targets)
-            losses = nll.view(count, -1).mean(1)
+            losses = self._losses(self.outputs(batch.inputs), batch.targets)
             losses.sum().backward()
             self.optimizer.param_groups[0]["lr"] = task.recipe.rate(step)
             self.optimizer.step()
@@ -179,7 +190,7 @@ def _can_stack(members: Sequence[Member], networks: Sequence[nn.Module], task: T
     if padded or len({repr(network) for network in networks}) > 1:
         return False
 
-    rows, alone = torch.arange(task.batch_size), copy.deepcopy(networks[1])
+    rows, alone = torch.arange(task.batch_size), duplicate(networks[1])
     try:
         trial = Stacked(members[:2], networks[:2], task)
         outputs = trial.outputs(task.examples[rows.repeat(2)].inputs)[len(rows) :]

@@ -12,7 +12,7 @@ Schedule = str | Sequence[tuple[int, float]]
 
 
 def require_count(name: str, value: object, least: int) -> None:
-    if not isinstance(value, Integral) or value < least:  # type: ignore[operator]
+    if not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 

@@ -10,9 +10,12 @@ from sigmahat.models.initialisation import initialise
 
 
 def mlp(
-    input_shape: Sequence[int], outputs: int, hidden: Sequence[int] = (32,), init: str = "torch"
+    input_shape: Sequence[int],
+    outputs: int,
+    hidden: int | Sequence[int] = (32,),
+    init: str = "torch",
 ) -> nn.Module:
-    widths = [math.prod(input_shape), *hidden]
+    widths = [math.prod(input_shape), *([hidden] if isinstance(hidden, int) else hidden)]
     layers: list[nn.Module] = [nn.Flatten()]
     for fan_in, fan_out in pairwise(widths):
         layers += [nn.Linear(fan_in, fan_out), nn.ReLU()]

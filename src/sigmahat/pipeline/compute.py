@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock, Timeout
 
+from sigmahat.core.modes import exact_arithmetic
 from sigmahat.pipeline.config import Compute
 
 _LOCKS = Path("results", ".locks")
@@ -25,8 +26,7 @@ def claimed_device(compute: Compute) -> Iterator[torch.device]:
             raise ValueError("compute.device is cuda, but torch sees no GPU. Use auto or cpu.")
         yield torch.device("cpu")
         return
-    torch.backends.cudnn.deterministic = True
-    with first_free(gpus) as index, torch.cuda.device(index):
+    with first_free(gpus) as index, torch.cuda.device(index), exact_arithmetic():
         yield torch.device("cuda", index)
 
 

@@ -24,6 +24,7 @@ from sigmahat.ensemble.recipe import Recipe
 from sigmahat.models import sources
 
 PAPER_L2 = 0.01
+LIKELIHOODS = ("categorical", "bernoulli", "gaussian", "heteroscedastic")
 Replicates = Annotated[int, Field(ge=2, le=10_000)]
 
 
@@ -64,7 +65,7 @@ class Bootstrap(Section):
 
 class DeltaMethod(Section):
     repetitions: Annotated[int, Field(ge=1, le=1000)] = 16
-    estimators: list[str] = Field(["opg"], min_length=1)
+    estimators: list[str] = Field(default=["opg"], min_length=1)
     max_rank: PositiveInt = 600
     ranks: list[PositiveInt] = []
 
@@ -101,7 +102,7 @@ class Compute(Section):
 
 
 class Tracking(Section):
-    uri: str | None = Field(None, exclude=True)
+    uri: str | None = Field(default=None, exclude=True)
     experiment: str | None = None
 
 
@@ -114,6 +115,7 @@ class Study(Section):
 
     name: str
     data: str
+    likelihood: str = "categorical"
     seed: int = 0
     model: Model = Model()
     training: Annotated[Recipe, BeforeValidator(_with_default_l2)] = Recipe(l2=PAPER_L2)
@@ -140,6 +142,9 @@ class Study(Section):
 
     @model_validator(mode="after")
     def _check_across_sections(self) -> Self:
+        require_choice("likelihood", self.likelihood, LIKELIHOODS)
+        if self.likelihood != "categorical" and self.data in ("digits", *catalogue.PUBLISHED):
+            raise ValueError(f"{self.data} has class labels, so its likelihood is categorical.")
         if not self.training.l2:
             raise ValueError("training.l2 must be positive: the Delta method needs λ. Try 0.01.")
         timing, most, max_rank = self.timing, self.bootstrap.replicates, self.delta.max_rank

@@ -12,13 +12,14 @@ from sigmahat.data.readers import Splits
 from sigmahat.ensemble.ensemble import Ensemble
 from sigmahat.models.sources import model_factory
 from sigmahat.pipeline.plan import Plan
-
-LIKELIHOOD = "categorical"
+from sigmahat.pipeline.stages import prepare
 
 
 class Materials:
     def __init__(self, plan: Plan, device: torch.device) -> None:
         self._plan, self._device = plan, device
+        if not plan.data.exists():
+            prepare.run(plan)
         header, arrays = storage.read(plan.data)
         self._splits = Splits(**arrays, divisor=header["divisor"])
 
@@ -33,8 +34,14 @@ class Materials:
     @cached_property
     def make_model(self) -> Callable[[], nn.Module]:
         model, splits = self._plan.study.model, self._splits
-        return model_factory(model.source, model.options, splits.x_train.shape[1:], splits.classes)
+        likelihood = self._plan.study.likelihood
+        outputs = splits.classes if likelihood == "categorical" else splits.y_train.shape[1]
+        outputs *= 2 if likelihood == "heteroscedastic" else 1
+        return model_factory(model.source, model.options, splits.x_train.shape[1:], outputs)
 
     def ensemble(self, population: str, pack: str) -> Ensemble:
         stored = storage.read(self._plan.networks(population, pack) / storage.PREDICTOR_FILE)
-        return Ensemble.restore(stored, self.make_model().to(self._device))
+        ensemble = Ensemble.restore(stored, self.make_model)
+        for network in ensemble.networks:
+            network.to(self._device)
+        return ensemble

@@ -22,6 +22,7 @@ from sigmahat.pipeline.config import Study
 
 TABLES = ("training", "training_summary", "regression", "regression_summary", "timing", "spectrum")
 FIGURES = ("scatter", "by_rank", "by_replicates", "spectrum")
+_RUN_THE_MODEL = ("train", "predict_members", "decompose", "predict_delta", "time_delta")
 STAMPED = ("compare", "draw_figures", "write_report")
 
 
@@ -47,6 +48,11 @@ class Plan(BaseModel):
     @property
     def data(self) -> Path:
         return self.stage_folder("prepare") / "data.npz"
+
+    @property
+    def data_checked(self) -> Path:
+        """What jobs wait for. The data themselves are a cache, whose loss must retrain nothing."""
+        return self.stamp("prepare")
 
     def networks(self, population: str, pack: str) -> Path:
         """A saved `Ensemble`."""
@@ -105,6 +111,21 @@ class Plan(BaseModel):
     def save(self) -> None:
         storage.write_text(self.file, self.model_dump_json(indent=1))
 
+    def reconcile(self) -> None:
+        """Bring the markers that Snakemake sees into line with files that were deleted by hand."""
+        if self.stage_folder("train").exists() and not self.data_checked.exists():
+            storage.write_text(self.data_checked, "")
+        for pack in self.packs["delta"]:
+            if not all(
+                (self.delta_fit(i) / storage.PREDICTOR_FILE).exists() for i in members(pack)
+            ):
+                self.spectra(pack).unlink(missing_ok=True)
+
+    def superseded(self) -> list[Path]:
+        """The folders of results for other settings, code or data."""
+        folders = ((stage, path) for stage in self.keys for path in self.work.glob(f"{stage}-*"))
+        return [path for stage, path in folders if path != self.stage_folder(stage)]
+
     @property
     def all_packs(self) -> list[tuple[str, str]]:
         return [(population, pack) for population, packs in self.packs.items() for pack in packs]
@@ -130,7 +151,7 @@ def digest(*parts: Any) -> str:
 
 def stage_code(stage: str, study: Study) -> str:
     parts = [code_key(stage_file(stage))]
-    if stage == "train":
+    if stage in _RUN_THE_MODEL:
         parts.append(code_key(locate(study.model.source)[0]))
     if stage == "write_report":
         parts.append((PACKAGE / "report" / "page.html").read_text(encoding="utf-8"))
@@ -147,7 +168,7 @@ def make_plan(study: Study) -> Plan:
 
     model, delta, estimators = study.model, study.delta, sorted(study.delta.estimators)
     function, shown = locate(model.source)[1], study.model_dump(exclude={"compute", "tracking"})
-    add("prepare", [], checksums(study.data))
+    add("prepare", [], checksums(study.data), study.likelihood)
     add("train", ["prepare"], study.seed, function, model.options, asdict(study.training))
     add("predict_members", ["train"])
     add("reduce", ["predict_members"], study.bootstrap.sizes)

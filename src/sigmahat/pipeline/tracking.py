@@ -55,7 +55,8 @@ class Tracker:
         return experiment.experiment_id
 
     def _find_runs(self) -> dict[str, Run]:
-        query, token, runs = f"tags.`{_STUDY}` = '{self._study.name}'", None, {}
+        query, token = f"tags.`{_STUDY}` = '{self._study.name}'", None
+        runs: dict[str, Run] = {}
         while True:
             page = self._client.search_runs([self._experiment], query, page_token=token)
             runs |= {run.data.tags[_KEY]: run for run in page}
@@ -66,8 +67,8 @@ class Tracker:
         """What the networks depend on. MLflow's params can't change, so K and B are tags."""
         study = self._study.model_dump(mode="json")
         options = {f"model.{name}": value for name, value in study["model"]["options"].items()}
-        basics = {"data": study["data"], "model": study["model"]["source"], "seed": study["seed"]}
-        return basics | options | study["training"]
+        basics = {name: study[name] for name in ("data", "likelihood", "seed")}
+        return basics | {"model": study["model"]["source"]} | options | study["training"]
 
     def _open_run(self, key: str, name: str, tags: dict[str, str], params: dict[str, Any]) -> Run:
         if key not in self._runs:

@@ -35,7 +35,7 @@ def scatter(
     columns = min(3, len(stds))
     rows = math.ceil(len(stds) / columns)
     figure = Figure(
-        (max(6.4, 3.7 * columns), 4.6 if columns == 1 else 3.5 * rows), layout="constrained"
+        (max(6.4, 3.9 * columns), 4.6 if columns == 1 else 3.5 * rows), layout="constrained"
     )
     for place, fit in enumerate(fits.itertuples(), start=1):
         axes, label = figure.add_subplot(rows, columns, place), LABELS[fit.estimator]
@@ -107,14 +107,17 @@ def _lines(
     """The mean over the repetitions, with a band."""
     named = rows.assign(**{hue: rows[hue].map(LABELS)})
     style = {"palette": _COLOURS, "errorbar": band, "marker": marker, "markersize": 5}
-    sns.lineplot(named, x=x, y=y, hue=hue, ax=axes, **style)
+    # The GGN often lies on the Hessian, which shows through its dashes.
+    dashes = dict.fromkeys(_COLOURS, "") | {LABELS["ggn"]: (3, 2)}
+    sns.lineplot(named, x=x, y=y, hue=hue, style=hue, dashes=dashes, ax=axes, **style)
 
 
 def _shared_legend(figure: Figure) -> None:
-    entries = {}
+    entries: dict[str, Any] = {}
     for axes in figure.axes:
         handles, labels = axes.get_legend_handles_labels()
         entries |= dict(zip(labels, handles, strict=True))
         if legend := axes.get_legend():
             legend.remove()
-    figure.legend(entries.values(), entries, loc="outside lower center", ncols=6, frameon=False)
+    placing: dict[str, Any] = {"loc": "outside lower center", "ncols": 6, "frameon": False}
+    figure.legend(entries.values(), entries, **placing)

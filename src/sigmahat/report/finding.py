@@ -25,7 +25,7 @@ def find(regression: pd.DataFrame, timing: pd.DataFrame, paper: Paper | None) ->
     means = final.groupby("estimator", sort=False)[["r2", "slope"]].mean()
     r2, slope = means.loc[estimator]
     if math.isnan(r2):
-        reason = "One method's error bars never vary. Check the accuracies in the training table."
+        reason = "One method's error bars never vary. Check the training table."
         return Finding("The two methods could not be compared.", [reason])
     agreement = "agree closely" if r2 >= 0.85 else "partly agree" if r2 >= 0.5 else "disagree"
     headline = (

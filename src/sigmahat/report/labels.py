@@ -11,6 +11,8 @@ LABELS = {
     "delta": "Delta networks",
     "train_accuracy": "Training accuracy",
     "test_accuracy": "Test accuracy",
+    "train_rmse": "Training RMSE",
+    "test_rmse": "Test RMSE",
     "cost": "Cost",
     "gradient_norm": "Gradient norm",
     "r2": "R²",

@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from sigmahat.report.finding import SETTLED_R2, SETTLED_SLOPE, find
 from sigmahat.report.labels import LABELS
-from sigmahat.report.paper import STATISTICS, Paper
+from sigmahat.report.paper import Paper
 from sigmahat.report.tables import FIT_QUANTITIES, PHASES
 
 Table = list[dict[str, Any]]
@@ -50,7 +50,7 @@ def _with_spread(mean: float, two_sd: float, digits: int = 3) -> str:
 
 
 def _training_table(summary: pd.DataFrame, paper: Paper | None) -> Table:
-    table = [_row("Networks", "Count", *(LABELS[name] for name in STATISTICS))]
+    table = [_row("Networks", "Count", *(LABELS[name] for name in summary.quantity.unique()))]
     for population in ("drwi", "srwi", "delta"):
         rows = summary[summary.population == population]
         ours = map(_with_spread, rows["mean"], rows.two_sd)

@@ -22,7 +22,8 @@ def _summarise(frame: pd.DataFrame, by: list[str], quantities: tuple[str, ...]) 
 
 def summarise_training(training: pd.DataFrame, paper: Paper | None) -> pd.DataFrame:
     """The paper's Table 1."""
-    summary = _summarise(training, ["population"], STATISTICS)
+    measured = training.columns.drop(["population", "member", "train_s", "device"])
+    summary = _summarise(training, ["population"], tuple(measured))
     if paper:
         summary[["paper_mean", "paper_two_sd"]] = [
             paper.training[row.population][STATISTICS.index(row.quantity)]

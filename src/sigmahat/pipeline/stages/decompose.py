@@ -9,7 +9,7 @@ from sigmahat.core.examples import Examples
 from sigmahat.delta.delta import Delta
 from sigmahat.pipeline.compute import claimed_device
 from sigmahat.pipeline.config import Study
-from sigmahat.pipeline.materials import LIKELIHOOD, Materials
+from sigmahat.pipeline.materials import Materials
 from sigmahat.pipeline.plan import Plan, members
 
 
@@ -19,7 +19,7 @@ def fit(
     return Delta.fit(
         network,
         train,
-        likelihood=LIKELIHOOD,
+        likelihood=study.likelihood,
         l2=study.training.l2,
         estimator=estimators,
         rank=rank,
@@ -33,6 +33,8 @@ def run(plan: Plan, pack: str) -> None:
         materials = Materials(plan, device)
         networks = materials.ensemble("delta", pack).networks
         for repetition, network in zip(members(pack), networks, strict=True):
+            if (plan.delta_fit(repetition) / storage.PREDICTOR_FILE).exists():
+                continue  # finished before this job was interrupted
             estimators = sorted(study.delta.estimators)
             delta = fit(study, network, materials.train, estimators, study.delta.max_rank)
             delta.save(plan.delta_fit(repetition))

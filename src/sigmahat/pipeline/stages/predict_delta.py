@@ -18,7 +18,7 @@ def run(plan: Plan, pack: str) -> None:
         networks = materials.ensemble("delta", pack).networks
         for repetition, network in zip(members(pack), networks, strict=True):
             saved = storage.read(plan.delta_fit(repetition) / storage.PREDICTOR_FILE)
-            delta = Delta.restore(saved, network)
+            delta = Delta.restore(saved, network, plan.study.compute.memory_gb)
             variants = [delta.using(estimator=estimator, rank=rank) for estimator, rank in cases]
             predictions = delta.predict_each(variants, materials.test.inputs)
             for (estimator, rank), prediction in zip(cases, predictions, strict=True):

@@ -1,4 +1,4 @@
-"""Each bootstrap replicate's class probabilities on the test set."""
+"""Each bootstrap replicate's predictions on the test set."""
 
 import torch
 
@@ -14,13 +14,13 @@ def run(plan: Plan, population: str, pack: str) -> None:
         ensemble, test = materials.ensemble(population, pack), materials.test.inputs
         mean = ensemble.likelihood.mean
         with watch.phase("predict_test_s"):
-            probabilities = torch.stack([mean(raw) for raw in ensemble.member_outputs(test)])
+            means = torch.stack([mean(raw) for raw in ensemble.member_outputs(test)])
         if population == "drwi":  # the timing table alone needs the training set
             train = materials.train.inputs
             with watch.phase("predict_train_s"):
                 for raw in ensemble.member_outputs(train):
                     mean(raw)
-        per_member = {name: total / len(probabilities) for name, total in watch.seconds.items()}
+        per_member = {name: total / len(means) for name, total in watch.seconds.items()}
         header = plan.header("predict_members") | {"device": describe(device), **per_member}
-    arrays = {"probabilities": probabilities.float().numpy()}
+    arrays = {"means": means.float().numpy()}
     storage.write(plan.member_predictions(population, pack), header, arrays)

@@ -6,6 +6,6 @@ from sigmahat.pipeline.plan import Plan
 
 
 def run(plan: Plan) -> None:
-    arrays = dict(vars(read_splits(plan.study.data)))
+    arrays = dict(vars(read_splits(plan.study.data, plan.study.likelihood == "categorical")))
     header = plan.header("prepare") | {"divisor": arrays.pop("divisor")}
     storage.write(plan.data, header, arrays)

@@ -12,7 +12,7 @@ def run(plan: Plan, population: str) -> None:
     for pack in plan.packs[population]:
         stored = storage.read(plan.member_predictions(population, pack))
         for position, _ in plan.members_used(population, pack):
-            spread.add(stored.arrays["probabilities"][position].astype(np.float64))
+            spread.add(stored.arrays["means"][position].astype(np.float64))
             if spread.count in plan.study.bootstrap.sizes:
                 stds[str(spread.count)] = spread.std(ddof=1).astype(np.float32)
     storage.write(plan.bootstrap(population), plan.header("reduce"), stds)

@@ -3,17 +3,17 @@
 from dataclasses import asdict
 
 import numpy as np
-from torch import nn
+from torch import Tensor
 
 import sigmahat.ensemble.trainer  # noqa: F401 (loads Lightning now, outside the timed training)
 from sigmahat.core import storage
 from sigmahat.core.dead_units import streamlined
-from sigmahat.core.examples import Examples
+from sigmahat.core.likelihoods import Gaussian, Likelihood
 from sigmahat.core.network import outputs_for
 from sigmahat.core.objective import measure_objective
 from sigmahat.ensemble.ensemble import Ensemble
 from sigmahat.pipeline.compute import Stopwatch, claimed_device, describe
-from sigmahat.pipeline.materials import LIKELIHOOD, Materials
+from sigmahat.pipeline.materials import Materials
 from sigmahat.pipeline.plan import Plan, members
 from sigmahat.pipeline.tracking import live_pack
 
@@ -32,7 +32,7 @@ def run(plan: Plan, population: str, pack: str) -> None:
             ensemble = Ensemble.fit(
                 make_model,
                 examples,
-                likelihood=LIKELIHOOD,
+                likelihood=study.likelihood,
                 members=members(pack),
                 resample=population != "delta",
                 init="shared" if population == "srwi" else "independent",
@@ -58,18 +58,22 @@ def run(plan: Plan, population: str, pack: str) -> None:
 
 
 def _statistics(ensemble: Ensemble, position: int, materials: Materials) -> dict[str, float]:
-    """Cost and gradient on the member's own resample; accuracy on the original sets."""
-    train = materials.train
+    """Cost and gradient on the member's own resample; accuracy or RMSE on the original sets."""
+    train, test, likelihood = materials.train, materials.test, ensemble.likelihood
     network = streamlined(ensemble.networks[position], train.inputs)
-    rows = ensemble.members[position].rows(len(train))
-    objective = measure_objective(network, train, ensemble.likelihood, ensemble.recipe.l2, rows)
+    rows, fitted = ensemble.members[position].rows(len(train)), outputs_for(network, train.inputs)
+    if isinstance(likelihood, Gaussian):  # the member's own noise, as in its training
+        likelihood = Gaussian.from_residuals(fitted[rows], train.targets[rows])
+    score = "accuracy" if likelihood.classifies else "rmse"
     return {
-        "train_accuracy": _accuracy(network, train),
-        "test_accuracy": _accuracy(network, materials.test),
-        **objective._asdict(),
+        f"train_{score}": _score(likelihood, fitted, train.targets),
+        f"test_{score}": _score(likelihood, outputs_for(network, test.inputs), test.targets),
+        **measure_objective(network, train, likelihood, ensemble.recipe.l2, rows)._asdict(),
     }
 
 
-def _accuracy(network: nn.Module, examples: Examples) -> float:
-    predicted = outputs_for(network, examples.inputs).argmax(1)
-    return float((predicted == examples.targets).double().mean())
+def _score(likelihood: Likelihood, outputs: Tensor, targets: Tensor) -> float:
+    if not likelihood.classifies:
+        return float((likelihood.mean(outputs) - targets).double().square().mean().sqrt())
+    right = outputs.argmax(1) == targets if targets.ndim == 1 else (outputs > 0) == (targets > 0.5)
+    return float(right.double().mean())

@@ -1,0 +1,43 @@
+"""torch's switches, set for the length of a block and then put back."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import nn
+from torch.backends import cuda, cudnn
+
+
+@contextmanager
+def _switched(settings: Iterable[tuple[Any, str, bool]]) -> Iterator[None]:
+    with ExitStack() as restore:
+        for owner, name, value in settings:
+            with suppress(RuntimeError):  # torch hides TF32 flags that were set by its newer API
+                if (before := getattr(owner, name)) != value:
+                    setattr(owner, name, value)
+                    restore.callback(setattr, owner, name, before)
+        yield
+
+
+def evaluating(module: nn.Module) -> AbstractContextManager[None]:
+    return _switched((layer, "training", False) for layer in module.modules())
+
+
+def exact_arithmetic() -> AbstractContextManager[None]:
+    """True float32 on a GPU, and the same result every time."""
+    no_tf32 = [(cudnn, "allow_tf32", False), (cuda.matmul, "allow_tf32", False)]
+    return _switched([*no_tf32, (cudnn, "deterministic", True)])
+
+
+def differentiable_rnns(module: nn.Module) -> AbstractContextManager[None]:
+    """cuDNN's RNNs have no backward pass in evaluation mode, and no second derivative."""
+    recurrent = any(isinstance(layer, nn.RNNBase) for layer in module.modules())
+    return _switched([(cudnn, "enabled", False)] if recurrent else [])
+
+
+@contextmanager
+def differentiating() -> Iterator[None]:
+    """Allow autograd, whatever mode the caller is in."""
+    with torch.inference_mode(False), torch.enable_grad(), exact_arithmetic():
+        yield
