@@ -29,7 +29,7 @@ def ours(model, x, y, test, **settings):
     predict_s, prediction = timed(lambda: delta.predict(test))
     error = prediction.error.norm() / prediction.epistemic_std.norm()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    print(f"{delta}, bounds ±{error:.2%}, process peak {peak:.1f} GB\n{delta.diagnostics}")
+    print(f"{delta}, bounds ±{error:.2%}, process peak {peak:.1f} GB", flush=True)
     torch.set_flush_denormal(True)  # dead weights would slow the baselines alone
     return fit_s, predict_s, delta, prediction
 
@@ -110,7 +110,7 @@ CASES = {
     "mlp": lambda: against_kronecker(workloads.wide_mlp(), {"inputs": 4}, rank=32),
     "cifar": lambda: against_kronecker(workloads.dense_lenet("cifar10"), {}, rank=1000),
     "resnet": lambda: against_kronecker(
-        workloads.resnet18_last_block(), {"inputs": 2, "rows": 500}, rank=32
+        workloads.resnet18_last_block(), {"inputs": 2, "rows": 500}, rank=64
     ),
     "examples": examples,
 }

@@ -133,7 +133,7 @@ def test_an_impossible_job_is_refused_before_any_pass():
 
 
 def test_auto_rank_says_when_memory_stops_it():
-    model, x, y = mlp(3, 30, 40), torch.randn(600, 30), targets("categorical", 600)
+    model, x, y = mlp(3, 30, 40), torch.randn(900, 30), targets("categorical", 900)
     with pytest.warns(UserWarning, match="the most that fits in memory"):
         sh.Delta.fit(model, (x, y), likelihood="categorical", l2=1e-3, memory_gb=0.003)
 
@@ -176,3 +176,10 @@ def test_lowering_l2_past_the_fits_precision_warns(monkeypatch):
     model, x, y = problem()
     with pytest.warns(UserWarning, match="Fit again with l2=1e-08"):
         sh.Delta.fit(model, (x, y), **SETTINGS).using(l2=1e-8)
+
+
+def test_a_rank_above_the_number_of_examples_needs_room_for_those_only():
+    model, x, y = mlp(3, 300, 300), torch.randn(20, 300), targets("categorical", 20)
+    delta = sh.Delta.fit(model, (x, y), **SETTINGS | {"rank": 5000, "memory_gb": 0.1})
+    assert not delta.predict(x[:2]).error.any()
+    assert (delta.eigenvalues > 0.0500001).sum() == 20

@@ -1,11 +1,8 @@
 """The memory that a fit or a prediction may use, beyond the model, the data and the result."""
 
-from bisect import bisect_right
 from dataclasses import dataclass
 
 import torch
-
-from sigmahat.delta.eigensolver import least_vectors
 
 DEFAULT_GB_ON_CPU = 4.0
 
@@ -32,19 +29,10 @@ class Budget:
     def for_matrix(self, matrices: int) -> int:
         return (self.total - self.for_chunks) // matrices
 
-    def largest_rank(self, size: int, dtype: torch.dtype, matrices: int) -> int:
-        return bisect_right(
-            range(1, size + 1), self.total, key=lambda rank: _needed(rank, size, dtype, matrices)
-        )
-
-    def require_rank(self, rank: int, size: int, dtype: torch.dtype, matrices: int) -> None:
-        largest = self.largest_rank(size, dtype, matrices)
-        lower = f"lower rank to {largest}, " if largest else ""
-        self.require(
-            _needed(rank, size, dtype, matrices),
-            f"Rank {rank} with {size:,} weights",
-            f"{lower}choose fewer weights (weights='last_layer')",
-        )
+    @staticmethod
+    def needed_for(solver_bytes: int, matrices: int) -> int:
+        """With an eighth set aside for chunks, and an eighth of the rest for bands of rows."""
+        return solver_bytes * matrices * 64 // 49 + 64
 
     def require(self, needed: int, job: str, way_out: str) -> None:
         if needed > self.total:
@@ -52,8 +40,3 @@ class Budget:
                 f"{job} needs {needed / 1e9:.3g} GB, and the budget is {self.total / 1e9:.3g} GB. "
                 f"Either {way_out}, or raise memory_gb."
             )
-
-
-def _needed(rank: int, size: int, dtype: torch.dtype, matrices: int) -> int:
-    """The solvers' vectors, with an eighth set aside for chunks and another for bands of rows."""
-    return least_vectors(rank, size) * size * dtype.itemsize * matrices * 64 // 49

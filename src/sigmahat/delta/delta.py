@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from sigmahat.core import storage
 from sigmahat.core.choices import require_choice
 from sigmahat.core.examples import Examples, as_examples, as_inputs, row_count
-from sigmahat.core.likelihoods import Gaussian, Likelihood, make_likelihood, unit_rows
+from sigmahat.core.likelihoods import Likelihood, make_likelihood, unit_rows
 from sigmahat.core.modes import differentiating
-from sigmahat.core.network import outputs_for, trainable, working_copy
+from sigmahat.core.network import trainable, working_copy
 from sigmahat.core.objective import Objective
 from sigmahat.core.prediction import Prediction
 from sigmahat.delta import saving
@@ -80,15 +80,11 @@ class Delta:
         examples = as_examples(data)
         choose_weights(module, weights, examples.inputs)
         network = Subnetwork.find(module, examples.inputs)
-        derivatives = network.derivatives(examples.inputs)
-        request.require_room(derivatives.size, derivatives.dtype)
-        targets = family.checked_targets(examples.targets, derivatives.width)
-        if family.needs_noise:
-            family = Gaussian.from_residuals(
-                outputs_for(derivatives.module, examples.inputs), targets
-            )
+        targets = family.checked_targets(
+            examples.targets, network.derivatives(examples.inputs).width
+        )
         fitted = fit_covariance(network, Examples(examples.inputs, targets), family, request)
-        return cls(network, family, *fitted, request.budget)
+        return cls(network, *fitted, request.budget)
 
     @property
     def estimator(self) -> str:

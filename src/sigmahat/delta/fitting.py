@@ -1,23 +1,26 @@
 """From a model and its training data to spectra: choose the precision, the routes, K and λ."""
 
 import warnings
+from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from sigmahat.core.examples import Examples, spread_rows
-from sigmahat.core.likelihoods import Likelihood
+from sigmahat.core.likelihoods import Gaussian, Likelihood
+from sigmahat.core.network import outputs_for
 from sigmahat.core.objective import Objective, with_penalty
 from sigmahat.delta.budget import Budget
 from sigmahat.delta.covariance import Covariance
-from sigmahat.delta.eigensolver import TOLERANCE
+from sigmahat.delta.eigensolver import TOLERANCE, least_vectors
 from sigmahat.delta.estimators import ESTIMATORS
 from sigmahat.delta.evidence import likeliest_l2
 from sigmahat.delta.heavy_first import HeavyFirst
 from sigmahat.delta.hessian import HessianSpectrum
 from sigmahat.delta.propagation import Quantity, deviations
 from sigmahat.delta.row_matrix import Problem, RowMatrix, Survey, survey_ggn, survey_gradients
+from sigmahat.delta.row_spectrum import route_costs
 from sigmahat.delta.spectrum import Spectrum
 from sigmahat.delta.subnetwork import Subnetwork
 
@@ -41,24 +44,51 @@ class Request:
     def matrices(self) -> list[str]:
         return list(dict.fromkeys(name for e in self.estimators for name in ESTIMATORS[e]))
 
-    def require_room(self, size: int, dtype: torch.dtype) -> None:
-        self.budget.require_rank(self.rank or 16, size, dtype, len(self.matrices))
+    def largest_rank(self, problem: Problem, dtype: torch.dtype) -> int:
+        """The most that fits in the budget. Refuses the job if that is less than was asked for."""
+        derivatives, count = problem.derivatives, len(problem.examples)
+        size, row = derivatives.size, sum(map(sum, derivatives.layout))
+
+        def floats(matrix: str, rank: int) -> int:
+            if matrix == "hessian":
+                return least_vectors(rank, size) * size
+            per_example = (
+                problem.likelihood.fisher_rank(derivatives.width) if matrix == "ggn" else 1
+            )
+            costs = route_costs(count * per_example, size, row, rank)
+            return min(cost.held + cost.solver for cost in costs.values())
+
+        def needed(rank: int) -> int:
+            most = max(floats(matrix, rank) for matrix in self.matrices)
+            return self.budget.needed_for(most * dtype.itemsize, len(self.matrices))
+
+        largest, rank = (
+            bisect_right(range(1, size + 1), self.budget.total, key=needed),
+            self.rank or 16,
+        )
+        lower = f"lower rank to {largest}, " if largest else ""
+        way_out = f"{lower}choose fewer weights (weights='last_layer')"
+        self.budget.require(needed(rank), f"Rank {rank} with {size:,} weights", way_out)
+        return largest
 
 
 def fit_covariance(
     network: Subnetwork, examples: Examples, likelihood: Likelihood, request: Request
-) -> tuple[Covariance, Objective]:
-    """The first estimator's covariance, which holds the spectra of the others too."""
+) -> tuple[Likelihood, Covariance, Objective]:
+    """The likelihood has its noise. The first estimator's covariance holds every spectrum."""
     derivatives, count, budget = network.derivatives(examples.inputs), len(examples), request.budget
     problem = Problem(derivatives, examples, likelihood, budget.for_chunks)
+    request.largest_rank(problem, derivatives.dtype)  # refuse before the first pass
+    if likelihood.needs_noise:
+        means = outputs_for(derivatives.module, examples.inputs)
+        problem = replace(problem, likelihood=Gaussian.from_residuals(means, examples.targets))
     gradients = survey_gradients(problem)
     surveys = {n: survey_ggn(problem) if n == "ggn" else gradients for n in request.matrices}
     squared_norm = network.squared_norm
     # Until it is inferred, λ is what it would be if the data determined just one weight.
     l2 = request.l2 or 1 / (count * (squared_norm or 1))
     dtype = _precision(problem, list(surveys.values()), l2)
-    request.require_room(derivatives.size, dtype)
-    largest = min(budget.largest_rank(derivatives.size, dtype, len(surveys)), derivatives.size)
+    largest = request.largest_rank(problem, dtype)
     planned, room = (
         request.rank or min(_TYPICAL_AUTO_RANK, largest),
         budget.for_matrix(len(surveys)),
@@ -99,7 +129,8 @@ def fit_covariance(
     gradient = torch.zeros_like(network.weights, dtype=torch.float64)
     gradient[network.live] = gradients.mean_row
     covariance = Covariance(request.estimators[0], spectra, rank, l2, count)
-    return covariance, with_penalty(gradients.mean_nll, gradient, network.weights, l2)
+    objective = with_penalty(gradients.mean_nll, gradient, network.weights, l2)
+    return problem.likelihood, covariance, objective
 
 
 def _precision(problem: Problem, surveys: Sequence[Survey], l2: float) -> torch.dtype:

@@ -60,13 +60,13 @@ class Survey:
         """A rough estimate, from a few rows drawn in proportion to their mass."""
         cumulative = self.masses.flatten().cumsum(0)
         trace, derivatives = float(cumulative[-1]), self.problem.derivatives
-        count = max(1, min(64, self.problem.chunk_bytes // (derivatives.size * 16)))
-        chosen = torch.searchsorted(
-            cumulative, trace * (torch.arange(count).double() + 0.5) / count
-        )
-        rows = torch.cat([each.dense()[0] for each in self.rows(chosen, count)])
-        rows = torch.nn.functional.normalize(rows, eps=1e-30)
-        return trace * float(torch.linalg.eigvalsh(rows @ rows.T)[-1]) / count
+        row_bytes = 16 * sum(map(sum, derivatives.layout))
+        count = max(1, min(64, self.problem.chunk_bytes // row_bytes))
+        quantiles = (torch.arange(count).double() + 0.5) / count
+        parts = list(self.rows(torch.searchsorted(cumulative, trace * quantiles), count))
+        gram = torch.cat([torch.cat([a.kernel(b) for b in parts], 1) for a in parts]).double()
+        lengths = gram.diagonal().sqrt().clamp_min(1e-150)
+        return trace * float(torch.linalg.eigvalsh(gram / lengths.outer(lengths))[-1]) / count
 
 
 def survey_gradients(problem: Problem) -> Survey:

@@ -34,6 +34,7 @@ class Cost(NamedTuple):
 
 def route_costs(n: int, p: int, row: int, rank: int) -> dict[str, Cost]:
     """`row` is the floats that one row takes with its dense layers left as factors."""
+    rank = min(rank, n, p)
     products = 2 * rank + _BLOCK
     passes = 1 + products // _STREAMED_BLOCK
     in_p, in_n = (least_vectors(rank, size) * size for size in (p, n))
@@ -63,11 +64,11 @@ class RowSpectrum:
 
     def _costs(self, rank: int) -> dict[str, Cost]:
         n, p = self._matrix.height, self._matrix.width
-        return route_costs(n, p, sum(map(sum, self._matrix.layout)), min(rank, n, p))
+        return route_costs(n, p, sum(map(sum, self._matrix.layout)), rank)
 
     def has_room_for(self, rank: int) -> bool:
         cost = self._costs(rank)[self._route]
-        return not cost.held or cost.held + cost.solver <= self._floats
+        return cost.held + cost.solver <= self._floats
 
     def top(self, rank: int, l2: float) -> Spectrum:
         matrix = self._matrix
