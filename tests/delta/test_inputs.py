@@ -183,3 +183,11 @@ def test_a_rank_above_the_number_of_examples_needs_room_for_those_only():
     delta = sh.Delta.fit(model, (x, y), **SETTINGS | {"rank": 5000, "memory_gb": 0.1})
     assert not delta.predict(x[:2]).error.any()
     assert (delta.eigenvalues > 0.0500001).sum() == 20
+
+
+def test_chunks_allow_for_the_activations_of_a_frozen_backbone():
+    model, seen = nn.Sequential(nn.Linear(4, 20_000), nn.AdaptiveAvgPool1d(4), mlp()), []
+    model[0].register_forward_hook(lambda _, inputs, output: seen.append(output.nbytes))
+    _, x, y = problem(count=1000)
+    sh.Delta.fit(model, (x, y), weights="last_layer", memory_gb=0.02, **SETTINGS).predict(x)
+    assert max(seen) < 0.02e9 / 8

@@ -92,10 +92,12 @@ def test_light_rows_are_added_afterwards_or_the_search_starts_again(
 def test_a_direction_that_only_light_rows_have_is_not_missed(monkeypatch):
     monkeypatch.setattr(heavy_first, "_WORTH_SPLITTING", 0)
     x = torch.zeros(400, 6)
-    x[:100, :5], x[100:, 5] = torch.randn(100, 5) * torch.tensor([100, 100, 0.1, 0.1, 0.1]), 1
+    x[:160, :5], x[160:, 5] = torch.randn(160, 5) * torch.tensor([100, 100, 0.1, 0.1, 0.1]), 1
     model, y = nn.Linear(6, 1, bias=False), torch.zeros(400)
     settings = {"likelihood": "gaussian", "noise": 1, "l2": 0.1, "rank": 3, "estimator": "ggn"}
-    assert sh.Delta.fit(model, (x, y), **settings).eigenvalues[2].item() == pytest.approx(0.85)
+    assert sh.Delta.fit(model, (x, y), **settings).eigenvalues[2].item() == pytest.approx(
+        240 / 400 + 0.1
+    )
 
 
 def solver_for(values, block, vectors_of_room):

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cached_property
 
 import torch
@@ -122,9 +122,9 @@ class Derivatives:
 
     @cached_property
     def activation_bytes(self) -> int:
-        """What autograd holds on to for one example."""
+        """For one example: what autograd holds on to, or the widest layer of a frozen part."""
         own = {t.untyped_storage().data_ptr() for t in self.module.state_dict().values()}
-        sizes = []
+        sizes, outputs = [], [0]
 
         def note(tensor: Tensor) -> Tensor:
             with suppress(RuntimeError):  # opaque tensors have no storage
@@ -132,9 +132,16 @@ class Derivatives:
                     sizes.append(tensor.numel() * tensor.element_size())
             return tensor.detach()
 
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        def measure(layer: nn.Module, inputs: object, output: object) -> None:
+            outputs.append(output.nbytes if isinstance(output, Tensor) else 0)
+
+        with ExitStack() as hooks, torch.autograd.graph.saved_tensors_hooks(note, lambda t: t):
+            for layer in self.module.modules():
+                hooks.enter_context(layer.register_forward_hook(measure))
             call(self.module, self.probe)
-        return (sum(sizes) + self.probe_outputs.numel() * 32) // row_count(self.probe)
+        return (max(sum(sizes), *outputs) + self.probe_outputs.numel() * 32) // row_count(
+            self.probe
+        )
 
     @cached_property
     def layout(self) -> list[list[int]]:

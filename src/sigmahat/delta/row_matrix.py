@@ -130,7 +130,8 @@ class RowMatrix:
         """Split the rows, if many are light. A trained classifier is sure of most examples."""
         ascending, order = self._survey.masses.flatten().sort(stable=True)
         light = int((ascending.cumsum(0) <= LIGHT_SHARE * self.trace).sum())
-        light = min(light, self.height - least_heavy)
+        # Searching fewer than a third saves little, and makes a costly second search likelier.
+        light = min(light, self.height - least_heavy, self.height * 2 // 3)
         # A small gradient is not a small deviation from the mean, so centred rows stay together.
         if self.mean is not None or light < self.height / 4:
             return None

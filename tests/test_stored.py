@@ -1,0 +1,25 @@
+"""Predictors saved by earlier releases keep opening, and keep giving the same numbers."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import sigmahat as sh
+from cases import mlp
+from sigmahat.core.storage import FORMAT_VERSION
+
+STORED = Path(__file__).parent / "stored"
+
+
+@pytest.mark.parametrize("method", ["delta", "ensemble"])
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_saved_predictor_gives_what_it_gave(version, method):
+    folder, model = STORED / str(version), mlp()
+    model.load_state_dict(load_file(folder / "model.safetensors"))
+    expected = np.load(folder / "expected.npz")
+    prediction = sh.load(folder / method, model).predict(expected["inputs"])
+    for field, value in vars(prediction).items():
+        torch.testing.assert_close(value, torch.from_numpy(expected[f"{method}/{field}"]))
