@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from cases import mlp
 from safetensors.torch import load_file
 
 import sigmahat as sh
-from cases import mlp
 from sigmahat.core.storage import FORMAT_VERSION
 
 STORED = Path(__file__).parent / "stored"
