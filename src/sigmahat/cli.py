@@ -41,7 +41,8 @@ def _serve_ui(port: int) -> NoReturn:
     store.mend_paths()
     store.quiet_environment()
     os.environ.setdefault("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")  # saves 2 GB
-    print(f"MLflow is starting at http://127.0.0.1:{port} (Ctrl-C stops it)", flush=True)
+    page = f"http://127.0.0.1:{port}/#/experiments?workflowType=machine_learning"
+    print(f"MLflow is starting at {page} (Ctrl-C stops it)", flush=True)
     address = ("--host", "127.0.0.1", "--port", str(port), "--workers", "1")
     _become(
         "mlflow",

@@ -56,6 +56,7 @@ def test_the_papers_settings(name, steps, drops, max_rank, timed):
         ("bootstap: {}", "Unknown key 'bootstap'. Did you mean 'bootstrap'"),
         ("training: {batchsize: 5}", "Did you mean 'batch_size'"),
         ("delta: {Max_Rank: 5}", "Did you mean 'max_rank'"),
+        ("training: {lr: 0.1}", "Did you mean 'learning_rate'"),
         ("l2: 0.1", "Did you mean 'training.l2'"),
         ("delta: {max_rank: 100, ranks: [50, 200]}", "200, above max_rank = 100. Use at most 100"),
         ("timing: {rank: 601}", "Use at most 600"),

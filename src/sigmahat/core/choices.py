@@ -6,8 +6,9 @@ from difflib import get_close_matches
 
 def unknown(kind: str, name: object, choices: Iterable[str]) -> str:
     """Name the mistake, the nearest valid choice, and all the others."""
-    valid = list(choices)
-    nearest = get_close_matches(str(name).lower(), valid, n=1, cutoff=0.5)
+    valid, typed = list(choices), str(name).lower()
+    spelled_out = [each for each in valid if "".join(w[:1] for w in each.split("_")) == typed]
+    nearest = spelled_out or get_close_matches(typed, valid, n=1, cutoff=0.5)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     return f"Unknown {kind} {name!r}.{hint} Valid choices: {', '.join(valid)}."
 

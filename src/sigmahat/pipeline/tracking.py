@@ -28,6 +28,7 @@ from mlflow.entities import Metric, Param, Run, RunTag  # noqa: E402
 CHECKPOINT = "checkpoint.safetensors"
 _KEY, _STUDY, _USER = "sigmahat.key", "sigmahat.study", "mlflow.user"
 _SECONDS_BETWEEN_UPDATES = 5
+_TRAINING_VIEW = {"mlflow.experimentKind": "custom_model_development"}  # not the one for LLMs
 
 
 class Tracker:
@@ -49,7 +50,7 @@ class Tracker:
         experiment = self._client.get_experiment_by_name(name)
         if experiment is None:
             location = None if store.other_uri() else store.artifact_root(name)
-            return self._client.create_experiment(name, location)
+            return self._client.create_experiment(name, location, _TRAINING_VIEW)
         if experiment.lifecycle_stage != "active":  # a deleted experiment blocks its name
             self._client.restore_experiment(experiment.experiment_id)
         return experiment.experiment_id
