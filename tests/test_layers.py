@@ -9,7 +9,7 @@ import pytest
 
 import sigmahat
 
-ORDER = ["core", "delta", "ensemble", "evaluate", "data", "models", "report", "pipeline"]
+ORDER = ["core", "delta", "ensemble", "evaluate", "data", "models", "serving", "report", "pipeline"]
 PACKAGE = Path(sigmahat.__file__).parent
 
 

@@ -11,7 +11,8 @@ import pytest
 from workbench import free_port
 
 from sigmahat.data import catalogue
-from sigmahat.data.catalogue import PUBLISHED, Published, checksums
+from sigmahat.data.catalogue import PUBLISHED, Published
+from sigmahat.data.checksums import checksums
 from sigmahat.data.readers import read_splits
 
 
@@ -86,6 +87,7 @@ def test_a_damaged_file_is_named(publisher, content):
 
 def test_cifar_is_unpacked_from_its_archive(publisher, monkeypatch):
     records = np.zeros((10_000, 3073), np.uint8)
+    records[:, 0] = np.arange(10_000) % 10
     records[1, 0], records[1, 1 + 1024 + 2 * 32 + 3] = 7, 255
     names, archive = ["data_batch_1.bin", "test_batch.bin"], publisher / "cifar.tar.gz"
     with tarfile.open(archive, "w:gz", compresslevel=1) as packed:

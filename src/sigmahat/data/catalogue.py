@@ -1,13 +1,13 @@
 """The public data sets: their files, publishers and checksums. Light enough for the Snakefile."""
 
-import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from platformdirs import user_cache_path
 
-from sigmahat.core.choices import unknown
+_UCI = "https://archive.ics.uci.edu/ml/machine-learning-databases/"
 
 
 @dataclass(frozen=True)
@@ -16,11 +16,19 @@ class Published:
     address: str
     files: dict[str, str]
     """The MD5 of each file that is read."""
-    archive: tuple[str, str] | None = None
+    archive: tuple[str, str | None] | None = None
     """The name and MD5 of the download, where the files come packed in one."""
+    packed_as: str | None = None
+    """The name in the archive, where its one file is kept under another."""
+    checked: bool = True
+    """False where the publisher gives no checksums, so that the MD5s are of known good copies."""
 
     def paths(self) -> list[Path]:
         return [data_folder() / self.folder / name for name in self.files]
+
+
+def _uci(folder: str, file: str, md5: str, **packing: Any) -> Published:
+    return Published("uci", _UCI + folder, {file: md5}, checked=False, **packing)
 
 
 def _idx_files(*checksums: str) -> dict[str, str]:
@@ -63,31 +71,35 @@ PUBLISHED = {
         },
         archive=("cifar-10-binary.tar.gz", "c32a1d4ab5d03f1284b67883e8d87530"),
     ),
+    "concrete": _uci(
+        "concrete/compressive/", "Concrete_Data.xls", "75292ff5ba068483a60e67fc444baaed"
+    ),
+    "energy": _uci("00242/", "ENB2012_data.xlsx", "a708d1e11eb6ffe4cf039e32f0bdbf64"),
+    "protein": _uci("00265/", "CASP.csv", "902af3a7adf99a2c5dc93dbf17d86f75"),
+    "wine": _uci("wine-quality/", "winequality-red.csv", "2daeecee174368f8a33b82c8cccae3a5"),
+    "yacht": _uci("00243/", "yacht_hydrodynamics.data", "7f76e247bb7ca38df3f1a5e918697b3f"),
+    "naval": _uci(
+        "00316/",
+        "naval_data.txt",
+        "4a95e860425c9cf765b56f0134ad99cf",
+        archive=("UCI CBM Dataset.zip", None),
+        packed_as="data.txt",
+    ),
+    "kin8nm": Published(
+        "uci",
+        "https://www.openml.org/data/get_csv/3626/",
+        {"dataset_2175_kin8nm.csv": "df08c665b7665809e74e32b107836a3a"},
+        checked=False,
+    ),
 }
+STANDARD_SPLITS = dict.fromkeys(("concrete", "energy", "kin8nm", "naval", "wine", "yacht"), 20) | {
+    "protein": 5
+}
+SIMULATED = ("cubic", "simulated-regression", "simulated-classes")
+NAMED = ("digits", *PUBLISHED, *SIMULATED)
+REGRESSION = (*STANDARD_SPLITS, "cubic", "simulated-regression")
+"""The other named sets have class labels."""
 
 
 def data_folder() -> Path:
     return Path(os.environ.get("SIGMAHAT_DATA") or user_cache_path("sigmahat")).expanduser()
-
-
-def check_source(source: str) -> None:
-    if source.lower().endswith(".npz"):
-        if not Path(source).is_file():
-            raise ValueError(f"The data file {source} does not exist in {Path.cwd()}.")
-    elif source not in ("digits", *PUBLISHED):
-        raise ValueError(unknown("data set", source, ("digits", *PUBLISHED, "FILE.npz")))
-
-
-def checksums(source: str) -> list[str]:
-    """What identifies the data. A file yet to be downloaded counts as its published checksum."""
-    if source == "digits":
-        return [source]
-    if source not in PUBLISHED:
-        return [_md5(Path(source))]
-    published = PUBLISHED[source]
-    return [_md5(p) if p.is_file() else published.files[p.name] for p in published.paths()]
-
-
-def _md5(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()

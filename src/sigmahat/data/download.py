@@ -1,7 +1,11 @@
 """Find a public data set's files on disk, and fetch the missing ones from their publisher."""
 
 import tarfile
+import zipfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import IO
+from urllib.parse import quote
 
 import pooch
 
@@ -14,22 +18,29 @@ def fetch(published: Published) -> list[Path]:
     if missing and published.archive:
         name, md5 = published.archive
         _download(published.address, {data_folder() / name: md5})
-        _unpack(data_folder() / name, missing)
+        _unpack(data_folder() / name, {published.packed_as or p.name: p for p in missing})
     elif missing:
-        _download(published.address, {path: published.files[path.name] for path in missing})
+        known = published.files if published.checked else {}
+        _download(published.address, {path: known.get(path.name) for path in missing})
     return published.paths()
 
 
-def _download(address: str, checksums: dict[Path, str]) -> None:
+def _download(address: str, checksums: Mapping[Path, str | None]) -> None:
     for path, md5 in checksums.items():
         if path.is_file():
             continue
         try:
             pooch.retrieve(
-                address + path.name, f"md5:{md5}", path.name, path.parent, progressbar=True
+                address + quote(path.name),
+                md5 and f"md5:{md5}",
+                path.name,
+                path.parent,
+                progressbar=True,
             )
         except (OSError, ValueError) as error:
-            steps = [f"  {address}{p.name}\n    as {p}" for p in checksums if not p.is_file()]
+            steps = [
+                f"  {address}{quote(p.name)}\n    as {p}" for p in checksums if not p.is_file()
+            ]
             raise OSError(
                 f"Could not download {path.name}: {error}\nGet these files another way and save\n"
                 + "\n".join(steps)
@@ -37,18 +48,24 @@ def _download(address: str, checksums: dict[Path, str]) -> None:
             ) from error
 
 
-def _unpack(archive: Path, wanted: list[Path]) -> None:
+def _unpack(archive: Path, remaining: dict[str, Path]) -> None:
     """Copy out the wanted files alone, so that no name in the archive chooses a path."""
-    remaining = {path.name: path for path in wanted}
     try:
-        with tarfile.open(archive) as packed:
-            for entry in packed:
-                if (name := Path(entry.name).name) in remaining and (
-                    file := packed.extractfile(entry)
-                ):
-                    with atomic(remaining.pop(name)) as scratch:
-                        scratch.write_bytes(file.read())
-    except (tarfile.TarError, EOFError, OSError) as error:
+        for name, file in _entries(archive):
+            if name in remaining:
+                with atomic(remaining.pop(name)) as scratch:
+                    scratch.write_bytes(file.read())
+    except (tarfile.TarError, zipfile.BadZipFile, EOFError, OSError) as error:
         raise OSError(f"Could not unpack {archive} ({error}). Delete it and run again.") from error
     if remaining:
         raise OSError(f"{archive} lacks {', '.join(remaining)}. Delete it and run again.")
+
+
+def _entries(archive: Path) -> Iterator[tuple[str, IO[bytes]]]:
+    if archive.suffix == ".zip":
+        with zipfile.ZipFile(archive) as zipped:
+            yield from ((Path(name).name, zipped.open(name)) for name in zipped.namelist())
+    else:
+        with tarfile.open(archive) as packed:
+            files = ((entry.name, packed.extractfile(entry)) for entry in packed)
+            yield from ((Path(name).name, file) for name, file in files if file)

@@ -11,6 +11,7 @@ PACKAGE = Path(__file__).resolve().parents[1]
 _PLUMBING = {
     *(f"pipeline/{name}.py" for name in ("code_keys", "compute", "config", "plan", "store")),
     *("pipeline/tracking.py", "core/allocator.py", "core/choices.py", "core/progress.py"),
+    *("pipeline/data_config.py", "pipeline/section.py"),
     *("data/catalogue.py", "data/download.py"),
 }
 

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
@@ -18,10 +17,11 @@ from pydantic import (
 )
 
 from sigmahat.core.choices import require_choice, unknown
-from sigmahat.data import catalogue
 from sigmahat.delta.estimators import ESTIMATORS
 from sigmahat.ensemble.recipe import Recipe
 from sigmahat.models import sources
+from sigmahat.pipeline.data_config import Data
+from sigmahat.pipeline.section import Section
 
 PAPER_L2 = 0.01
 LIKELIHOODS = ("categorical", "bernoulli", "gaussian", "heteroscedastic")
@@ -30,10 +30,6 @@ Replicates = Annotated[int, Field(ge=2, le=10_000)]
 
 class ConfigError(ValueError):
     pass
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
 class Model(Section):
@@ -114,7 +110,7 @@ class Study(Section):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     name: str
-    data: str
+    data: Data
     likelihood: str = "categorical"
     seed: int = 0
     model: Model = Model()
@@ -143,8 +139,7 @@ class Study(Section):
     @model_validator(mode="after")
     def _check_across_sections(self) -> Self:
         require_choice("likelihood", self.likelihood, LIKELIHOODS)
-        if self.likelihood != "categorical" and self.data in ("digits", *catalogue.PUBLISHED):
-            raise ValueError(f"{self.data} has class labels, so its likelihood is categorical.")
+        self.data.check_likelihood(self.likelihood)
         if not self.training.l2:
             raise ValueError("training.l2 must be positive: the Delta method needs λ. Try 0.01.")
         timing, most, max_rank = self.timing, self.bootstrap.replicates, self.delta.max_rank
@@ -161,7 +156,7 @@ class Study(Section):
 def parse_study(settings: Mapping[str, Any]) -> Study:
     try:
         study = Study.model_validate(settings)
-        catalogue.check_source(study.data)
+        study.data.check()
         sources.check_source(study.model.source, study.model.options)
     except ValidationError as error:
         problems = list(dict.fromkeys(map(_describe, error.errors())))

@@ -8,7 +8,7 @@ from torch import nn
 
 from sigmahat.core import storage
 from sigmahat.core.examples import Examples
-from sigmahat.data.readers import Splits
+from sigmahat.data.splits import Splits
 from sigmahat.ensemble.ensemble import Ensemble
 from sigmahat.models.sources import model_factory
 from sigmahat.pipeline.plan import Plan
@@ -20,8 +20,7 @@ class Materials:
         self._plan, self._device = plan, device
         if not plan.data.exists():
             prepare.run(plan)
-        header, arrays = storage.read(plan.data)
-        self._splits = Splits(**arrays, divisor=header["divisor"])
+        self._splits = Splits.load(plan.data)
 
     @cached_property
     def train(self) -> Examples:
@@ -34,10 +33,8 @@ class Materials:
     @cached_property
     def make_model(self) -> Callable[[], nn.Module]:
         model, splits = self._plan.study.model, self._splits
-        likelihood = self._plan.study.likelihood
-        outputs = splits.classes if likelihood == "categorical" else splits.y_train.shape[1]
-        outputs *= 2 if likelihood == "heteroscedastic" else 1
-        return model_factory(model.source, model.options, splits.x_train.shape[1:], outputs)
+        outputs = splits.outputs(self._plan.study.likelihood)
+        return model_factory(model.source, model.options, splits.input_shape, outputs)
 
     def ensemble(self, population: str, pack: str) -> Ensemble:
         stored = storage.read(self._plan.networks(population, pack) / storage.PREDICTOR_FILE)

@@ -15,7 +15,6 @@ from typing import Any
 from pydantic import BaseModel
 
 from sigmahat.core import storage
-from sigmahat.data.catalogue import checksums
 from sigmahat.models.sources import locate
 from sigmahat.pipeline.code_keys import PACKAGE, code_key, stage_file
 from sigmahat.pipeline.config import Study
@@ -168,7 +167,7 @@ def make_plan(study: Study) -> Plan:
 
     model, delta, estimators = study.model, study.delta, sorted(study.delta.estimators)
     function, shown = locate(model.source)[1], study.model_dump(exclude={"compute", "tracking"})
-    add("prepare", [], checksums(study.data), study.likelihood)
+    add("prepare", [], study.data.fingerprint(), study.likelihood, study.seed)
     add("train", ["prepare"], study.seed, function, model.options, asdict(study.training))
     add("predict_members", ["train"])
     add("reduce", ["predict_members"], study.bootstrap.sizes)

@@ -16,7 +16,7 @@ Row = dict[str, Any]
 
 
 def run(plan: Plan) -> None:
-    paper = paper_for(plan.study.data, plan.study.model.source)
+    paper = paper_for(plan.study.data.source, plan.study.model.source)
     training, regression = pd.DataFrame(_training(plan)), pd.DataFrame(_regression(plan))
     frames = {
         "training": training,

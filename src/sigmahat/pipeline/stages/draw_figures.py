@@ -10,7 +10,7 @@ from sigmahat.report.paper import paper_for
 
 def run(plan: Plan) -> None:
     study, tables = plan.study, {path.stem: pd.read_csv(path) for path in plan.tables}
-    paper, regression = paper_for(study.data, study.model.source), tables["regression"]
+    paper, regression = paper_for(study.data.source, study.model.source), tables["regression"]
     bootstrap = storage.read(plan.bootstrap("drwi")).arrays[str(study.bootstrap.replicates)]
     first = storage.read(plan.delta_predictions(plan.packs["delta"][0]), "0/std/").group("0/std")
     stds = {name: first[f"{name}/{study.delta.ranks[-1]}"] for name in study.delta.estimators}

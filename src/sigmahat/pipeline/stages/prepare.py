@@ -1,11 +1,13 @@
 """Read the data once, downloading it if need be, for all later jobs."""
 
-from sigmahat.core import storage
-from sigmahat.data.readers import read_splits
+import sys
+
 from sigmahat.pipeline.plan import Plan
 
 
 def run(plan: Plan) -> None:
-    arrays = dict(vars(read_splits(plan.study.data, plan.study.likelihood == "categorical")))
-    header = plan.header("prepare") | {"divisor": arrays.pop("divisor")}
-    storage.write(plan.data, header, arrays)
+    study = plan.study
+    splits = study.data.read(study.likelihood, study.seed)
+    for note in splits.notes:
+        print(note, file=sys.stderr)
+    splits.save(plan.data, plan.header("prepare"))

@@ -15,6 +15,6 @@ def run(plan: Plan) -> None:
         sizes={"weights": header["weights"], **header["examples"]},
         tables={path.stem: pd.read_csv(path) for path in plan.tables},
         figures={path.stem: path.read_bytes() for path in plan.figures},
-        paper=paper_for(study.data, study.model.source),
+        paper=paper_for(study.data.source, study.model.source),
     )
     storage.write_text(plan.report, page)

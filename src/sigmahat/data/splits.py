@@ -1,0 +1,74 @@
+"""A data set as the networks see it: training, calibration and test rows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sigmahat.core import storage
+from sigmahat.core.storage import Array
+from sigmahat.data.encoder import Encoder
+
+
+@dataclass(frozen=True, eq=False)
+class Splits:
+    x_train: Array
+    y_train: Array
+    x_calibration: Array
+    y_calibration: Array
+    x_test: Array
+    y_test: Array
+    encoder: Encoder
+    truth: Array | None = None
+    """For simulated data, the true mean or class probabilities at the test inputs [n, D]."""
+    notes: list[str] = field(default_factory=list)
+    """What reading left out or changed."""
+
+    @classmethod
+    def of(
+        cls, features: Array, targets: Array, rows: Mapping[str, Array], encoder: Encoder
+    ) -> "Splits":
+        """Targets are class numbers [n] or values [n, D]."""
+        if np.isinf(encoder.target_scale).any():
+            name = encoder.target_names[int(np.isinf(encoder.target_scale).argmax())]
+            raise ValueError(
+                f"The target {name} is the same in all training rows, so there is nothing to learn."
+            )
+        if targets.ndim == 2:
+            targets = (targets - encoder.target_mean) / encoder.target_scale
+        arrays: dict[str, Any] = {}
+        for split, chosen in rows.items():
+            arrays[f"x_{split}"] = encoder.standardised(features[chosen])
+            arrays[f"y_{split}"] = targets[chosen]
+        return cls(**arrays, encoder=encoder)
+
+    @property
+    def classes(self) -> int:
+        return len(self.encoder.class_names)
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self.encoder.input_shape
+
+    def outputs(self, likelihood: str) -> int:
+        """The width of a network's raw outputs."""
+        width = self.classes if self.y_train.ndim == 1 else self.y_train.shape[1]
+        return 2 * width if likelihood == "heteroscedastic" else width
+
+    def scaled(self, split: str) -> tuple[Array, Array]:
+        """Inputs and targets of `train`, `calibration` or `test`, ready for the network."""
+        inputs, targets = getattr(self, f"x_{split}"), getattr(self, f"y_{split}")
+        kind = np.int64 if targets.ndim == 1 else np.float32
+        return self.encoder.divided(inputs), targets.astype(kind)
+
+    def save(self, path: Path, header: Mapping[str, Any]) -> None:
+        arrays = {k: v for k, v in vars(self).items() if isinstance(v, np.ndarray)}
+        own = {"encoder": self.encoder.to_json(), "notes": self.notes}
+        storage.write(path, {**header, **own}, arrays)
+
+    @classmethod
+    def load(cls, path: Path) -> "Splits":
+        header, arrays = storage.read(path)
+        return cls(**arrays, encoder=Encoder.from_json(header["encoder"]), notes=header["notes"])

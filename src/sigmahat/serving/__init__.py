@@ -1,0 +1,1 @@
+"""Exported predictors: their folders, and predictions in the user's terms."""
