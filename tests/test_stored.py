@@ -21,5 +21,8 @@ def test_a_saved_predictor_gives_what_it_gave(version, method):
     model.load_state_dict(load_file(folder / "model.safetensors"))
     expected = np.load(folder / "expected.npz")
     prediction = sh.load(folder / method, model).predict(expected["inputs"])
-    for field, value in vars(prediction).items():
-        torch.testing.assert_close(value, torch.from_numpy(expected[f"{method}/{field}"]))
+    fields = [key.split("/")[1] for key in expected if key.startswith(f"{method}/")]
+    assert len(fields) >= 5
+    for field in fields:
+        saved = torch.from_numpy(expected[f"{method}/{field}"])
+        torch.testing.assert_close(getattr(prediction, field), saved)

@@ -54,6 +54,14 @@ class Likelihood(ABC):
         """The derivative of each example's loss by its outputs [n, width]."""
         return torch.func.grad(lambda raw: self.nll(raw, targets).sum())(outputs)
 
+    def logits(self, probabilities: Tensor) -> Tensor:
+        """Raw outputs whose `mean` is these probabilities, in float64."""
+        raise TypeError(f"A {self.name} likelihood has no logits.")
+
+    def entropy(self, probabilities: Tensor) -> Tensor:
+        """Of each example's label [n], in nats."""
+        raise TypeError(f"A {self.name} likelihood has no classes.")
+
     @property
     def needs_noise(self) -> bool:
         return False
@@ -95,6 +103,12 @@ class Categorical(Likelihood):
         # 1 − p as the sum of the other classes keeps its digits when p is nearly 1.
         return _total(probabilities * own) * (own * _total(others) - others)
 
+    def logits(self, probabilities: Tensor) -> Tensor:
+        return _log(probabilities)
+
+    def entropy(self, probabilities: Tensor) -> Tensor:
+        return torch.special.entr(probabilities).sum(-1)
+
     def fisher_rank(self, width: int) -> int:
         return width - 1
 
@@ -125,6 +139,13 @@ class Bernoulli(Likelihood):
 
     def mean(self, outputs: Tensor) -> Tensor:
         return outputs.sigmoid()
+
+    def logits(self, probabilities: Tensor) -> Tensor:
+        rounding = torch.finfo(probabilities.dtype).eps / 4  # what 1 − p may have lost
+        return _log(probabilities) - _log((1 - probabilities).clamp_min(rounding))
+
+    def entropy(self, probabilities: Tensor) -> Tensor:
+        return torch.special.entr(torch.cat([probabilities, 1 - probabilities], -1)).sum(-1)
 
     def noise_variance(self, outputs: Tensor) -> Tensor:
         return outputs.sigmoid() * (-outputs).sigmoid()
@@ -211,15 +232,12 @@ class Heteroscedastic(Normal):
         return outputs.chunk(2, dim=-1)[0]
 
     def noise_variance(self, outputs: Tensor) -> Tensor:
-        return functional.softplus(outputs.chunk(2, dim=-1)[1]) + VARIANCE_FLOOR
+        raw = outputs.chunk(2, dim=-1)[1].contiguous()  # strided, softplus is five times slower
+        return functional.softplus(raw) + VARIANCE_FLOOR
 
 
-_LIKELIHOODS: dict[str, type[Likelihood]] = {
-    "categorical": Categorical,
-    "bernoulli": Bernoulli,
-    "gaussian": Gaussian,
-    "heteroscedastic": Heteroscedastic,
-}
+_KINDS: tuple[type[Likelihood], ...] = (Categorical, Bernoulli, Gaussian, Heteroscedastic)
+_LIKELIHOODS = {kind.name: kind for kind in _KINDS}
 
 
 def make_likelihood(name: str, noise: Any = None) -> Likelihood:
@@ -241,6 +259,10 @@ def normal_nll(squared_residuals: Tensor, variance: Tensor) -> Tensor:
 def unit_rows(outputs: Tensor, columns: Tensor) -> Tensor:
     """The derivative of the raw outputs in `columns` by all of them."""
     return functional.one_hot(columns, outputs.shape[1]).to(outputs)
+
+
+def _log(probabilities: Tensor) -> Tensor:
+    return probabilities.clamp_min(torch.finfo(probabilities.dtype).tiny).double().log()
 
 
 def _total(values: Tensor) -> Tensor:

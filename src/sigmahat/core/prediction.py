@@ -1,8 +1,11 @@
 """What every method returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 from torch import Tensor
+
+from sigmahat.core.likelihoods import Likelihood
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,13 @@ class Prediction:
     std_lower: Tensor
     std_upper: Tensor
     """Bounds on `epistemic_std` without the Delta method's truncation. Ensembles have none."""
+    information: Tensor | None = None
+    """[n], from an ensemble of classifiers: the mutual information of the label and the member."""
+
+    def widened(self, factor: Tensor | float) -> "Prediction":
+        """With every standard deviation multiplied by `factor`."""
+        names = ("epistemic_std", "aleatoric_std", "std_lower", "std_upper")
+        return replace(self, **{name: getattr(self, name) * factor for name in names})
 
     @property
     def total_std(self) -> Tensor:
@@ -31,3 +41,10 @@ class Prediction:
     def score(self) -> Tensor:
         """One number per input [n]: the root of the epistemic variance summed over outputs."""
         return self.epistemic_std.norm(dim=1)
+
+
+class Predictor(Protocol):
+    @property
+    def likelihood(self) -> Likelihood: ...
+
+    def predict(self, inputs: Any) -> Prediction: ...

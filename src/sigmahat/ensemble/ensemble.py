@@ -1,25 +1,24 @@
 """The bootstrap and deep ensembles: uncertainty as the spread of several networks."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from sigmahat.core import storage
-from sigmahat.core.choices import require_choice
-from sigmahat.core.dead_units import streamlined
-from sigmahat.core.examples import Examples, Inputs, as_examples, as_inputs, probe_of
-from sigmahat.core.likelihoods import Gaussian, Likelihood, make_likelihood
-from sigmahat.core.modes import differentiating, exact_arithmetic
-from sigmahat.core.network import fingerprint, loose_tensors, outputs_for, placed, working_copy
+from sigmahat.core.examples import Examples, Inputs, as_examples, as_inputs
+from sigmahat.core.likelihoods import Gaussian, Heteroscedastic, Likelihood, make_likelihood
+from sigmahat.core.modes import differentiating
+from sigmahat.core.network import fingerprint, loose_tensors, working_copy
 from sigmahat.core.prediction import Prediction
-from sigmahat.core.spread import RunningSpread
-from sigmahat.ensemble.groups import Task, form_groups
+from sigmahat.ensemble import saving, tuning
+from sigmahat.ensemble.checkpoint import History, history_arrays, history_from
+from sigmahat.ensemble.fitting import CostListener, Factory, Workshop, recipe_from, roster
 from sigmahat.ensemble.members import Member
+from sigmahat.ensemble.mixture import member_outputs, mixture
 from sigmahat.ensemble.recipe import Recipe, require_count
 
 
@@ -29,15 +28,18 @@ class Ensemble:
     """The trained networks, in evaluation mode."""
     members: list[Member]
     likelihood: Likelihood
-    recipe: Recipe
-    history: dict[int, list[float]]
-    """Each member's cost during training, by step."""
+    recipe: Recipe | None
+    """With whatever was chosen on validation rows. None for networks trained elsewhere."""
+    history: History
+    variance_scale: float = 1.0
+    """Multiplies both parts of the predicted variance."""
+    noise_inferred: bool = False
 
     @classmethod
     @differentiating()
     def fit(
         cls,
-        make_model: Callable[[], nn.Module],
+        make_model: Factory,
         data: Any,
         *,
         likelihood: str,
@@ -48,146 +50,158 @@ class Ensemble:
         seed: int = 0,
         population: str = "ensemble",
         device: torch.device | str | None = None,
-        on_progress: Callable[[int, list[float]], None] | None = None,
+        on_progress: CostListener | None = None,
+        checkpoint: str | Path | None = None,
         **recipe: Any,
     ) -> "Ensemble":
         """Train networks made by `make_model` on `data`.
 
         `resample=True` is the bootstrap; `init="shared"` starts all members from the same weights.
-        A member's initial weights and resample follow from (`seed`, `population`, its index), so
-        `members=range(50, 100)` continues an ensemble of 50. Further keywords are the fields of
-        `Recipe`: l2, steps, batch_size, learning_rate, schedule, warmup, shuffle, drop_dead_units.
+        A member's initial weights and resample follow from (`seed`, `population`, its index).
+        Further keywords are `epochs` and the fields of `Recipe`; `l2="auto"` cross-validates λ.
+        A heteroscedastic deep ensemble that is given no l2, steps, epochs or schedule tunes itself.
+        After a kill, the same call goes on from the file `checkpoint`.
         """
-        for key in recipe:
-            require_choice("training setting", key, Recipe.__dataclass_fields__)
-        settings, family = Recipe(**recipe), make_likelihood(likelihood, noise)
-        roster = _roster(members, seed, population, resample, init)
-        _check_factory(make_model, roster[0])
-        examples = as_examples(data)
-        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-        networks = [member.build(make_model).to(device).train() for member in roster]
-        width = outputs_for(networks[0], probe_of(examples.inputs)).shape[1]
-        targets = family.checked_targets(examples.targets, width)
-        resident = Examples(placed(examples.inputs, networks[0]), targets.to(device))
-
-        # Imported here because Lightning takes seconds to load and prediction has no use for it.
-        from sigmahat.ensemble.trainer import train
-
-        history = train(
-            form_groups(roster, networks, Task(resident, family, settings)), on_progress
+        family, team = (
+            make_likelihood(likelihood, noise),
+            roster(members, seed, population, resample, init),
         )
-        ensemble = cls([network.eval() for network in networks], roster, family, settings, history)
-        if family.needs_noise:
-            means = sum(ensemble.member_outputs(examples.inputs)) / len(roster)
-            ensemble.likelihood = Gaussian.from_residuals(torch.as_tensor(means), targets)
-        return ensemble
+        workshop = Workshop.open(make_model, data, family, team[0], device)
+        rows, scale = len(workshop.examples), 1.0
+        self_tuning = isinstance(family, Heteroscedastic) and not resample
+        self_tuning &= recipe.keys().isdisjoint(("l2", "steps", "epochs", "schedule"))
+        if self_tuning:
+            recipe = tuning.regression_recipe(rows, workshop.sample) | recipe
+        if isinstance(recipe.get("l2"), str) and recipe["l2"] == "auto":
+            draft = recipe_from(recipe | {"l2": 0.0}, rows, family)
+            tuned = tuning.cross_validate(workshop, draft, len(team), seed)
+            recipe["l2"], scale = tuned.l2, tuned.variance_scale if self_tuning else 1.0
+        settings, path = recipe_from(recipe, rows, family), Path(checkpoint) if checkpoint else None
+        networks, history = workshop.train(team, settings, on_progress, path)
+        if path:
+            path.unlink(missing_ok=True)
+        fitted = cls(networks, team, family, settings, history, scale, family.needs_noise)
+        return fitted._with_noise_from(workshop.examples)
+
+    @classmethod
+    def wrap(
+        cls,
+        networks: Iterable[nn.Module],
+        *,
+        likelihood: str,
+        resample: bool = False,
+        noise: float | Sequence[float] | None = None,
+        data: Any = None,
+    ) -> "Ensemble":
+        """An ensemble of copies of networks that were trained elsewhere. `gaussian` needs `noise`,
+        or `data` whose residuals show it."""
+        if isinstance(networks, nn.Module) and not isinstance(networks, nn.ModuleList):
+            raise TypeError("Pass a list of trained networks, not one network.")
+        copies, family = (
+            [working_copy(n).eval() for n in networks],
+            make_likelihood(likelihood, noise),
+        )
+        team = roster(len(copies), 0, "wrapped", resample, "independent")
+        if len(set(map(fingerprint, copies))) < len(copies):
+            raise ValueError(
+                "Some of the networks have the same weights, which would shrink the error bars. "
+                "Load each checkpoint into a model of its own."
+            )
+        wrapped = cls(copies, team, family, None, {}, noise_inferred=family.needs_noise)
+        if family.needs_noise and data is None:
+            raise ValueError(
+                "A gaussian ensemble needs noise=, or data= to take it from residuals."
+            )
+        return wrapped._with_noise_from(as_examples(data)) if family.needs_noise else wrapped
+
+    @differentiating()
+    def add_members(self, make_model: Factory, data: Any, count: int = 1) -> "Ensemble":
+        """Train `count` more on the same data: those that a larger fit would have had."""
+        if self.recipe is None:
+            raise ValueError(
+                "These networks were trained elsewhere. Train more there, and wrap all."
+            )
+        require_count("count", count, 1)
+        last, device = self.members[-1], next(self.networks[0].parameters()).device
+        team = [replace(last, index=last.index + i) for i in range(1, count + 1)]
+        family = Gaussian() if self.noise_inferred else self.likelihood
+        workshop = Workshop.open(make_model, data, family, team[0], device)
+        networks, history = workshop.train(team, self.recipe)
+        self.networks, self.members = self.networks + networks, self.members + team
+        self.history = {step: costs + history[step] for step, costs in self.history.items()}
+        return self._with_noise_from(workshop.examples)
+
+    def _with_noise_from(self, examples: Examples) -> "Ensemble":
+        if self.noise_inferred:
+            means = torch.as_tensor(sum(self.member_outputs(examples.inputs))) / len(self)
+            targets = Gaussian().checked_targets(examples.targets, means.shape[1])
+            self.likelihood = Gaussian.from_residuals(means, targets)
+        return self
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def __getitem__(self, part: slice) -> "Ensemble":
+        """Some of the members, as in `ensemble[:3]`."""
+        if not isinstance(part, slice) or not self.members[part]:
+            raise IndexError("Take a slice that has members, as in ensemble[:3], or use .networks.")
+        history = {step: costs[part] for step, costs in self.history.items()}
+        return replace(
+            self, networks=self.networks[part], members=self.members[part], history=history
+        )
 
     def member_outputs(self, inputs: Inputs) -> Iterator[Tensor]:
         """Each member's raw outputs [n, width] in turn, in float64."""
-        for member, network in zip(self.members, self.networks, strict=True):
-            with exact_arithmetic():
-                outputs = outputs_for(streamlined(network, inputs), inputs)
-            if not outputs.isfinite().all():
-                raise FloatingPointError(
-                    f"Member {member.index} gives NaN or infinity. Check that these inputs are "
-                    "scaled like the training data."
-                )
-            yield outputs.double()
+        return member_outputs(self.members, self.networks, inputs)
 
     def predict(self, inputs: Any) -> Prediction:
         """The members' mean and spread. The bootstrap divides by B − 1, a deep ensemble by M."""
-        size, resampled = len(self.members), self.members[0].resample
-        if resampled and size == 1:
+        resampled = self.members[0].resample
+        if resampled and len(self) == 1:
             raise ValueError("One bootstrap replicate has no spread. Fit with members=2 or more.")
-        means, noise = RunningSpread(), torch.zeros(())
-        for outputs in self.member_outputs(as_inputs(inputs)):
-            means.add(self.likelihood.mean(outputs))
-            noise = noise + self.likelihood.noise_variance(outputs) / size
-        dtype = next(self.networks[0].parameters()).dtype
-        spread = means.std(ddof=int(resampled)).to(dtype)
-        return Prediction(means.mean.to(dtype), spread, noise.sqrt().to(dtype), spread, spread)
+        outputs, dtype = (
+            self.member_outputs(as_inputs(inputs)),
+            next(self.networks[0].parameters()).dtype,
+        )
+        return mixture(outputs, self.likelihood, int(resampled), dtype).widened(
+            self.variance_scale**0.5
+        )
 
     def save(self, folder: str | Path) -> None:
+        storage.write(Path(folder) / storage.PREDICTOR_FILE, *self.stored())
+
+    def stored(self) -> storage.Stored:
+        if self.recipe is None and any(t.is_leaf for n in self.networks for t in loose_tensors(n)):
+            raise ValueError(
+                "The networks hold tensors outside their state dicts, which saving would lose. "
+                "Make them buffers."
+            )
         header = {
             "method": "ensemble",
             "likelihood": self.likelihood.settings(),
-            "recipe": asdict(self.recipe),
+            "recipe": self.recipe and asdict(self.recipe),
             "members": [asdict(member) for member in self.members],
+            "variance_scale": self.variance_scale,
+            "noise_inferred": self.noise_inferred,
         }
-        arrays = {
-            f"weights/{position}/{name}": tensor.cpu().contiguous().numpy()
-            for position, network in enumerate(self.networks)
-            for name, tensor in network.state_dict().items()
-        }
-        arrays["history/steps"] = np.array(list(self.history))
-        arrays["history/costs"] = np.array(list(self.history.values()))
-        storage.write(Path(folder) / storage.PREDICTOR_FILE, header, arrays)
+        return storage.Stored(
+            header, saving.pack_networks(self.networks) | history_arrays(self.history)
+        )
 
     @classmethod
-    def restore(
-        cls, stored: storage.Stored, model: nn.Module | Callable[[], nn.Module]
-    ) -> "Ensemble":
-        """Rebuild a saved ensemble. `model` gives the architecture and device, not the weights."""
-        if isinstance(model, nn.Module) and any(t.is_leaf for t in loose_tensors(model)):
-            raise ValueError(
-                "The model holds tensors outside its state dict, which may differ by member. Pass "
-                "make_model, not an instance, so that each member's are made again."
-            )
-        members = [Member(**fields) for fields in stored.header["members"]]
-        networks = []
-        for position, member in enumerate(members):
-            network = working_copy(model) if isinstance(model, nn.Module) else member.build(model)
-            saved = {k: torch.from_numpy(v) for k, v in stored.group(f"weights/{position}").items()}
-            try:
-                network.load_state_dict(saved)
-            except RuntimeError as error:
-                raise ValueError(
-                    f"The ensemble was saved from another architecture; pass that one. {error}"
-                ) from error
-            networks.append(network.eval())
-        curve = stored.group("history")
+    def restore(cls, stored: storage.Stored, model: nn.Module | Factory) -> "Ensemble":
+        header = stored.header
+        members = [Member(**fields) for fields in header["members"]]
         return cls(
-            networks,
+            saving.unpack_networks(stored, members, model),
             members,
-            make_likelihood(**stored.header["likelihood"]),
-            Recipe(**stored.header["recipe"]),
-            dict(zip(curve["steps"].tolist(), curve["costs"].tolist(), strict=True)),
+            make_likelihood(**header["likelihood"]),
+            header["recipe"] and Recipe(**header["recipe"]),
+            history_from(stored),
+            header.get("variance_scale", 1.0),  # format 1 has neither
+            header.get("noise_inferred", False),
         )
 
     def __repr__(self) -> str:
         kind = "bootstrap replicates" if self.members[0].resample else "members"
-        return f"Ensemble({len(self.members)} {kind}, {self.likelihood.name})"
-
-
-def _roster(
-    members: int | range, seed: int, population: str, resample: bool, init: str
-) -> list[Member]:
-    require_choice("init", init, ("independent", "shared"))
-    require_count("members", len(members) if isinstance(members, range) else members, 1)
-    if init == "shared" and not resample:
-        raise ValueError(
-            "With init='shared' and resample=False all members would be the same network. "
-            "Use resample=True or init='independent'."
-        )
-    indices = members if isinstance(members, range) else range(members)
-    return [Member(int(seed), population, i, bool(resample), init == "shared") for i in indices]
-
-
-def _check_factory(make_model: Callable[[], nn.Module], member: Member) -> None:
-    if isinstance(make_model, nn.Module) or not callable(make_model):
-        raise TypeError(
-            "make_model must be a function that returns a new model, so that members differ. "
-            "Pass the class or `lambda: Model()`, not an instance."
-        )
-    first = fingerprint(member.build(make_model))
-    if fingerprint(member.build(make_model)) != first:
-        raise ValueError(
-            "make_model draws weights from a source that the seed does not reach. "
-            "Draw them with torch's default generator."
-        )
-    other = replace(member, index=member.index + 1)
-    if not member.resample and fingerprint(other.build(make_model)) == first:
-        raise ValueError(
-            "make_model returns the same weights every time, so the members would not differ. "
-            "Build a new model in it, and don't set a seed there."
-        )
+        return f"Ensemble({len(self)} {kind}, {self.likelihood.name})"

@@ -4,22 +4,23 @@ Adam works element by element and the members' losses are summed, so nothing cou
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
 from sigmahat.core.dead_units import shrink
-from sigmahat.core.examples import Examples, Inputs, map_inputs, probe_of
-from sigmahat.core.likelihoods import Likelihood, normal_nll
-from sigmahat.core.network import call, duplicate, trainable, use_channels_last
+from sigmahat.core.examples import Examples, Inputs, probe_of, spans, spread_rows
+from sigmahat.core.likelihoods import Likelihood
+from sigmahat.core.network import call, trainable, use_channels_last
+from sigmahat.ensemble import stacks
+from sigmahat.ensemble.gradients import MemberLosses, accumulate, fgsm_steps, penalise_and_clip
 from sigmahat.ensemble.members import BatchOrder, Member, seeded
 from sigmahat.ensemble.recipe import Recipe
 
-# On a CPU, stacking pays while a step is mostly overhead and the stack stays in the cache.
-_STACKED_WEIGHTS_ON_CPU = 200_000
-_STACKED_WEIGHTS_ON_GPU = 20_000_000
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True)
@@ -37,16 +38,25 @@ class Task:
     def device(self) -> torch.device:
         return self.examples.targets.device
 
+    @cached_property
+    def epsilons(self) -> list[Tensor]:
+        return fgsm_steps(self.examples.inputs, self.recipe.fgsm) if self.recipe.fgsm else []
+
 
 class Group(ABC):
     def __init__(self, members: Sequence[Member], task: Task) -> None:
-        self.members, self.task = members, task
-        self._orders = [BatchOrder(m, len(task.examples), task.recipe.shuffle) for m in members]
-        self.optimizer = torch.optim.Adam(self.weights(), weight_decay=task.recipe.l2, fused=True)
-        self._noise: Tensor | None = None
+        self.members, self.task, recipe = members, task, task.recipe
+        self._orders = [BatchOrder(m, len(task.examples), recipe.shuffle) for m in members]
+        self._losses = MemberLosses(task.likelihood, len(members), recipe.beta)
+        penalties = [member.penalty(recipe) for member in members]
+        self._l2 = self.weights()[0].new_tensor(penalties)
+        self._adam_decays = not recipe.clip and set(penalties) == {recipe.l2}  # at no extra cost
+        decay = recipe.l2 if self._adam_decays else 0
+        self.optimizer = torch.optim.Adam(self.weights(), weight_decay=decay, fused=True)
 
     @abstractmethod
-    def weights(self) -> list[Tensor]: ...
+    def tensors(self) -> dict[str, Tensor]:
+        """The weights and buffers that training changes, by name."""
 
     @abstractmethod
     def outputs(self, inputs: Inputs) -> Tensor:
@@ -56,57 +66,80 @@ class Group(ABC):
     def write_back(self) -> None:
         """Put the trained weights into the networks that the group was made from."""
 
-    def _losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Each member's mean loss on its batch."""
-        count, likelihood = len(self.members), self.task.likelihood
-        if not likelihood.needs_noise:
-            return likelihood.nll(outputs, targets).view(count, -1).mean(1)
-        # The noise follows each member's recent residuals, so that training ends at a minimum of
-        # the objective that the Delta method assumes.
-        squares = (outputs - targets.to(outputs)).square().view(count, -1, outputs.shape[1]).mean(1)
-        latest = squares.detach().clamp_min(1e-20)
-        self._noise = latest if self._noise is None else self._noise.lerp(latest, 0.1)
-        return normal_nll(squares, self._noise)
+    def weights(self) -> list[Tensor]:
+        return [tensor for tensor in self.tensors().values() if tensor.requires_grad]
 
     def advance(self, steps: range) -> Tensor:
         """Take the steps; return each member's mean batch loss over them, plus its L2 term."""
-        task, count = self.task, len(self.members)
+        task, count, weights = self.task, len(self.members), self.weights()
         batches = [order.next_batches(len(steps), task.batch_size) for order in self._orders]
-        total = torch.zeros(count, device=task.device)
+        total = torch.zeros_like(self._l2)
         for step, rows in zip(steps, torch.cat(batches, dim=1).to(task.device), strict=True):
-            batch = task.examples[rows]
-            losses = self._losses(self.outputs(batch.inputs), batch.targets)
-            losses.sum().backward()
+            total += accumulate(self.outputs, self._losses, task.examples[rows], task.epsilons)
+            if not self._adam_decays:
+                penalise_and_clip(weights, self._l2, task.recipe.clip)
             self.optimizer.param_groups[0]["lr"] = task.recipe.rate(step)
             self.optimizer.step()
-            self.optimizer.zero_grad()
-            total += losses.detach()
-        squares = sum(w.detach().square().reshape(count, -1).sum(1) for w in self.weights())
-        return total / len(steps) + task.recipe.l2 / 2 * squares
+            for weight in weights:
+                weight.grad = None
+        squares = sum(w.detach().square().reshape(count, -1).sum(1) for w in weights)
+        return total / len(steps) + self._l2 / 2 * squares
+
+    def snapshot(self) -> dict[str, Tensor]:
+        """All that `resume` needs to go on as if nothing had happened."""
+        state = {} if self._losses.noise is None else {"noise": self._losses.noise}
+        for name, tensor in self.tensors().items():
+            state[f"value/{name}"] = self._full_size(name, tensor.detach())
+            for key, moment in self.optimizer.state.get(tensor, {}).items():
+                state[f"{key}/{name}"] = (
+                    self._full_size(name, moment) if key in _MOMENTS else moment
+                )
+        return state
+
+    @torch.no_grad()
+    def resume(self, state: Mapping[str, Tensor], step: int) -> None:
+        self._losses.noise = state["noise"].to(self.task.device) if "noise" in state else None
+        for name, tensor in self.tensors().items():
+            tensor.copy_(state.get(f"value/{name}", tensor))  # tracing drops unused buffers
+            if f"step/{name}" in state:  # in the weight's layout, as fused Adam needs
+                moments = {
+                    k: torch.empty_like(tensor).copy_(state[f"{k}/{name}"]) for k in _MOMENTS
+                }
+                self.optimizer.state[tensor] = moments | {
+                    "step": state[f"step/{name}"].to(tensor.device)
+                }
+        for order in self._orders:
+            for span in spans(step, 1000):
+                order.next_batches(span.stop - span.start, self.task.batch_size)
+
+    def _full_size(self, name: str, tensor: Tensor) -> Tensor:
+        return tensor
 
 
 class Stacked(Group):
-    """Members as slices of stacked weights, so that each layer is one batched product."""
+    """Members as slices of stacked weights."""
 
-    def __init__(self, members: Sequence[Member], networks: Sequence[nn.Module], task: Task):
-        self._networks = networks
-        weights, buffers = torch.func.stack_module_state(list(networks))
-        self._state = weights | buffers
-        self._forward = torch.vmap(lambda state, inputs: call(networks[0], inputs, state))
+    def __init__(
+        self,
+        members: Sequence[Member],
+        networks: Sequence[nn.Module],
+        task: Task,
+        stacker: stacks.Stacker,
+    ) -> None:
+        self._networks, self._stack = networks, stacker(networks)
         super().__init__(members, task)
 
-    def weights(self) -> list[Tensor]:
-        return [tensor for tensor in self._state.values() if tensor.requires_grad]
+    def tensors(self) -> dict[str, Tensor]:
+        return self._stack.state
 
     def outputs(self, inputs: Inputs) -> Tensor:
-        batches = map_inputs(lambda rows: rows.unflatten(0, (len(self.members), -1)), inputs)
-        return self._forward(self._state, batches).flatten(0, 1)
+        return self._stack.forward(inputs)
 
     @torch.no_grad()
     def write_back(self) -> None:
         for index, network in enumerate(self._networks):
-            for name, tensor in (*network.named_parameters(), *network.named_buffers()):
-                tensor.copy_(self._state[name][index])
+            for name, tensor in _tensors_of(network).items():
+                tensor.copy_(self._stack.state[name][index])
 
 
 class Solo(Group):
@@ -119,8 +152,8 @@ class Solo(Group):
         use_channels_last(network, self._probe)
         super().__init__([member], task)
 
-    def weights(self) -> list[Tensor]:
-        return list(trainable(self._live).values())
+    def tensors(self) -> dict[str, Tensor]:
+        return _tensors_of(self._live)
 
     def outputs(self, inputs: Inputs) -> Tensor:
         return call(self._live, inputs)
@@ -138,7 +171,7 @@ class Solo(Group):
         smaller = trainable(shrunk.module)
         for name, weight in trainable(self._live).items():
             moments = self.optimizer.state.pop(weight, {})
-            for key in moments.keys() - {"step"}:  # in the weight's layout, as fused Adam needs
+            for key in moments.keys() & _MOMENTS:  # in the weight's layout, as fused Adam needs
                 kept = moments[key].take(shrunk.positions[name])
                 moments[key] = torch.empty_like(smaller[name]).copy_(kept)
             self.optimizer.state[smaller[name]] = moments
@@ -149,56 +182,31 @@ class Solo(Group):
             for name, positions in shrunk.positions.items()
         }
 
+    def _full_size(self, name: str, tensor: Tensor) -> Tensor:
+        if name not in self._positions:
+            return tensor
+        zeros = tensor.new_zeros(self._network.get_parameter(name).shape)
+        return zeros.put_(self._positions[name], tensor)
+
     @torch.no_grad()
     def write_back(self) -> None:
-        if self._live is self._network:
-            return
-        for name, weight in self._live.named_parameters():
-            self._network.get_parameter(name).zero_().put_(self._positions[name], weight)
-        for name, buffer in self._live.named_buffers():
-            self._network.get_buffer(name).copy_(buffer)
+        if self._live is not self._network:
+            whole = _tensors_of(self._network)
+            for name, tensor in self.tensors().items():
+                if name in whole:  # tracing turns constants into buffers
+                    whole[name].copy_(self._full_size(name, tensor))
+
+
+def _tensors_of(network: nn.Module) -> dict[str, Tensor]:
+    return dict([*network.named_parameters(), *network.named_buffers()])
 
 
 def form_groups(
     members: Sequence[Member], networks: Sequence[nn.Module], task: Task
 ) -> list[Group]:
     """Stack the members where that works and is faster; otherwise leave each on its own."""
-    size = _stack_size(networks[0], task)
-    if size > 1 and len(members) > 1 and _can_stack(members, networks, task):
-        starts = range(0, len(members), size)
-        return [Stacked(members[i : i + size], networks[i : i + size], task) for i in starts]
+    size = 1 if task.recipe.drop_dead_units else min(len(members), stacks.stack_size(networks[0]))
+    trial = spread_rows(task.examples.inputs, task.batch_size)
+    if size > 1 and (stacker := stacks.fastest_stacker(networks, trial)):
+        return [Stacked(members[s], networks[s], task, stacker) for s in spans(len(members), size)]
     return [Solo(member, network, task) for member, network in zip(members, networks, strict=True)]
-
-
-def _stack_size(network: nn.Module, task: Task) -> int:
-    on_cpu = task.device.type == "cpu"
-    # Stacked convolutions become grouped ones, which a CPU runs slower than a loop.
-    convolves = any(weight.ndim > 2 for weight in network.parameters())
-    if task.recipe.drop_dead_units or (on_cpu and convolves):
-        return 1
-    room = _STACKED_WEIGHTS_ON_CPU if on_cpu else _STACKED_WEIGHTS_ON_GPU
-    return room // sum(weight.numel() for weight in network.parameters())
-
-
-def _can_stack(members: Sequence[Member], networks: Sequence[nn.Module], task: Task) -> bool:
-    """Whether a stack of two gives each member the gradient that it would get alone.
-
-    vmap refuses control flow, some layers, and random draws, which must be a member's own.
-    """
-    # vmap honours padding_idx for the first member only, which a trial batch might not show.
-    padded = any(getattr(layer, "padding_idx", None) is not None for layer in networks[0].modules())
-    if padded or len({repr(network) for network in networks}) > 1:
-        return False
-
-    rows, alone = torch.arange(task.batch_size), duplicate(networks[1])
-    try:
-        trial = Stacked(members[:2], networks[:2], task)
-        outputs = trial.outputs(task.examples[rows.repeat(2)].inputs)[len(rows) :]
-        parts = torch.autograd.grad(outputs.sum(), trial.weights(), materialize_grads=True)
-    except (RuntimeError, TypeError, ValueError):
-        return False
-    stacked = torch.cat([part[1].flatten() for part in parts])
-    outputs, weights = call(alone, task.examples[rows].inputs), list(trainable(alone).values())
-    parts = torch.autograd.grad(outputs.sum(), weights, materialize_grads=True)
-    expected = torch.cat([part.flatten() for part in parts])
-    return bool((stacked - expected).norm() <= 1e-2 * expected.norm())

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from sigmahat.core.network import working_copy
+from sigmahat.ensemble.recipe import Recipe
 
 
 @contextmanager
@@ -48,6 +49,9 @@ class Member:
             return torch.arange(count)
         generator = np.random.default_rng(self.seed_for("resample"))
         return torch.from_numpy(generator.integers(count, size=count))
+
+    def penalty(self, recipe: Recipe) -> float:
+        return recipe.l2
 
 
 class BatchOrder:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from numbers import Integral
+from numbers import Integral, Real
 
 from sigmahat.core.choices import require_choice
 
@@ -32,6 +32,12 @@ class Recipe:
     shuffle: bool = True
     drop_dead_units: bool = False
     """Remove units as they die. Much faster under a strong L2, but they can never come back."""
+    fgsm: bool | float | Sequence[float] = False
+    """Add the loss at x + ε·sign(∇ₓℓ). ε for all features or for each; True is 1% of each range."""
+    beta: float = 0.0
+    """β-NLL: weight each example's loss by its predicted variance to this power."""
+    clip: float | None = None
+    """The largest norm of a member's gradient."""
 
     def __post_init__(self) -> None:
         require_count("steps", self.steps, 1)
@@ -41,6 +47,13 @@ class Recipe:
             raise ValueError(f"l2 must be zero or positive, not {self.l2}.")
         if self.learning_rate is not None and not 0 < self.learning_rate < math.inf:
             raise ValueError(f"learning_rate must be positive, not {self.learning_rate}.")
+        if not 0 <= self.beta <= 1:
+            raise ValueError(f"beta must lie between 0 and 1, not {self.beta}.")
+        if self.clip is not None and not 0 < self.clip < math.inf:
+            raise ValueError(f"clip must be positive, not {self.clip}.")
+        epsilons = self.fgsm if isinstance(self.fgsm, Sequence) else [self.fgsm]
+        if not all(isinstance(each, Real) and 0 <= float(each) < math.inf for each in epsilons):
+            raise ValueError(f"fgsm must be True, or steps ε of zero or more, not {self.fgsm!r}.")
         if self.warmup >= self.steps:
             raise ValueError(f"warmup is {self.warmup}, but must be at most {self.steps - 1}.")
         if isinstance(self.schedule, str):

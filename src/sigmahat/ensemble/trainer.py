@@ -2,8 +2,9 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 import lightning
 import torch
@@ -12,14 +13,13 @@ from torch import Tensor
 
 from sigmahat.core.examples import spans
 from sigmahat.core.progress import progress_bar
+from sigmahat.ensemble.checkpoint import Checkpoint, History
+from sigmahat.ensemble.fitting import CostListener
 from sigmahat.ensemble.groups import Group
 
 # Optimiser steps per Lightning step and per point of the cost curve: Lightning's own overhead
 # would otherwise exceed the arithmetic of a small network.
 STRIDE = 100
-
-CostListener = Callable[[int, list[float]], None]
-"""Told the number of steps taken, and each member's cost."""
 
 
 class PackModule(lightning.LightningModule):
@@ -47,15 +47,21 @@ class PackModule(lightning.LightningModule):
             )
 
 
-def train(groups: Sequence[Group], listener: CostListener | None) -> dict[int, list[float]]:
+def train(
+    groups: Sequence[Group], listener: CostListener | None, checkpoint: Path | None
+) -> History:
     """Train the groups' networks in place; return the members' costs by step."""
     task, members = groups[0].task, [member for group in groups for member in group.members]
     label = f"Training {members[0].population} {members[0].index}–{members[-1].index}"
-    history: dict[int, list[float]] = {}
+    saved = Checkpoint(checkpoint, groups) if checkpoint else None
+    history = saved.resume() if saved else {}
+    remaining = [span for span in spans(task.recipe.steps, STRIDE) if span.stop not in history]
 
     def record(step: int, costs: list[float]) -> None:
         history[step] = costs
         bar.update(step - bar.n)
+        if saved and step < task.recipe.steps:
+            saved.save_if_due(history)
         if listener:
             listener(step, costs)
 
@@ -68,7 +74,7 @@ def train(groups: Sequence[Group], listener: CostListener | None) -> dict[int, l
             max_epochs=1,
             barebones=True,
         )
-        trainer.fit(PackModule(groups, record), spans(task.recipe.steps, STRIDE))
+        trainer.fit(PackModule(groups, record), iter(remaining))
     for group in groups:
         group.write_back()
     return history

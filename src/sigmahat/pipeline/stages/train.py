@@ -61,6 +61,7 @@ def _statistics(ensemble: Ensemble, position: int, materials: Materials) -> dict
     """Cost and gradient on the member's own resample; accuracy or RMSE on the original sets."""
     train, test, likelihood = materials.train, materials.test, ensemble.likelihood
     network = streamlined(ensemble.networks[position], train.inputs)
+    assert ensemble.recipe is not None
     rows, fitted = ensemble.members[position].rows(len(train)), outputs_for(network, train.inputs)
     if isinstance(likelihood, Gaussian):  # the member's own noise, as in its training
         likelihood = Gaussian.from_residuals(fitted[rows], train.targets[rows])

@@ -1,0 +1,78 @@
+"""A pack's state part-way through training, from which a killed run goes on to the same result."""
+
+import hashlib
+import time
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from sigmahat.core import storage
+from sigmahat.core.examples import spread_rows, tensors_in
+from sigmahat.ensemble.groups import Group
+
+SECONDS_BETWEEN = 60.0
+
+History = dict[int, list[float]]
+"""Each member's cost, by step."""
+
+
+class Checkpoint:
+    def __init__(self, path: Path, groups: Sequence[Group]) -> None:
+        self._path, self._groups, self._saved = path, groups, time.monotonic()
+        self._key = _key(groups)
+
+    def resume(self) -> History:
+        """Put the groups where the file left them, if it is from this very fit."""
+        if not self._path.exists():
+            return {}
+        try:
+            stored = storage.read(self._path)
+        except ValueError:
+            warnings.warn(f"{self._path} is damaged, so training starts over.", stacklevel=2)
+            return {}
+        if stored.header.get("key") != self._key:
+            return {}
+        history = history_from(stored)
+        for number, group in enumerate(self._groups):
+            state = {k: torch.from_numpy(v) for k, v in stored.group(str(number)).items()}
+            group.resume(state, max(history))
+        return history
+
+    def save_if_due(self, history: History) -> None:
+        if time.monotonic() - self._saved < SECONDS_BETWEEN:
+            return
+        arrays = {
+            f"{number}/{name}": tensor.cpu().contiguous().numpy()
+            for number, group in enumerate(self._groups)
+            for name, tensor in group.snapshot().items()
+        }
+        storage.write(self._path, {"key": self._key}, arrays | history_arrays(history))
+        self._saved = time.monotonic()
+
+
+def history_arrays(history: History) -> dict[str, storage.Array]:
+    return {
+        "history/steps": np.array(list(history)),
+        "history/costs": np.array(list(history.values())),
+    }
+
+
+def history_from(stored: storage.Stored) -> History:
+    curve = stored.group("history")
+    return dict(zip(curve["steps"].tolist(), curve["costs"].tolist(), strict=True))
+
+
+def _key(groups: Sequence[Group]) -> str:
+    """A digest of the settings, the initial weights and the data."""
+    task, digest = groups[0].task, hashlib.sha256()
+    rosters = [(type(group).__name__, group.members) for group in groups]
+    digest.update(repr((task.recipe, task.likelihood.settings(), rosters)).encode())
+    data = task.examples.inputs, task.examples.targets
+    totals = [tensor.sum(0) for tensor in tensors_in(data)]  # hashing every row would be slow
+    initial = [tensor for group in groups for tensor in group.tensors().values()]
+    for tensor in (*tensors_in(spread_rows(data, 1000)), *totals, *initial):
+        digest.update(tensor.detach().cpu().contiguous().numpy().tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,125 @@
+"""From a factory, data and settings to trained networks, with every check made before training."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from sigmahat.core.choices import require_choice
+from sigmahat.core.examples import Examples, as_examples, probe_of
+from sigmahat.core.likelihoods import Heteroscedastic, Likelihood
+from sigmahat.core.network import fingerprint, outputs_for, placed
+from sigmahat.ensemble.checkpoint import History
+from sigmahat.ensemble.groups import Task, form_groups
+from sigmahat.ensemble.members import Member
+from sigmahat.ensemble.recipe import Recipe, require_count
+
+Factory = Callable[[], nn.Module]
+CostListener = Callable[[int, list[float]], None]
+"""Told the number of steps taken, and each member's cost."""
+
+
+def roster(
+    members: int | range, seed: int, population: str, resample: bool, init: str
+) -> list[Member]:
+    require_choice("init", init, ("independent", "shared"))
+    require_count("members", len(members) if isinstance(members, range) else members, 1)
+    if init == "shared" and not resample:
+        raise ValueError(
+            "With init='shared' and resample=False all members would be the same network. "
+            "Use resample=True or init='independent'."
+        )
+    indices = members if isinstance(members, range) else range(members)
+    return [Member(int(seed), population, i, bool(resample), init == "shared") for i in indices]
+
+
+def recipe_from(settings: Mapping[str, Any], rows: int, likelihood: Likelihood) -> Recipe:
+    """`epochs` become steps, and arrays become plain numbers, which can be saved."""
+    fields = {k: np.asarray(v).tolist() if hasattr(v, "dtype") else v for k, v in settings.items()}
+    for key in fields:
+        require_choice("training setting", key, (*Recipe.__dataclass_fields__, "epochs"))
+    if np.ndim(fields.get("fgsm", 0)) > 1:
+        fields["fgsm"] = np.ravel(fields["fgsm"]).tolist()
+    if "epochs" in fields:
+        if "steps" in fields:
+            raise ValueError("Give steps or epochs, not both.")
+        require_count("epochs", epochs := fields.pop("epochs"), 1)
+        batch_size = Recipe(batch_size=fields.get("batch_size", Recipe.batch_size)).batch_size
+        fields["steps"] = epochs * math.ceil(rows / batch_size)
+    recipe = Recipe(**fields)
+    if recipe.beta and not isinstance(likelihood, Heteroscedastic):
+        raise ValueError(f"beta belongs to likelihood='heteroscedastic', not {likelihood.name!r}.")
+    return recipe
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """Builds and trains members on one set of examples."""
+
+    make_model: Factory
+    examples: Examples
+    """Checked, and resident on the training device."""
+    likelihood: Likelihood
+    sample: nn.Module
+    """An untrained network."""
+
+    @classmethod
+    def open(
+        cls,
+        make_model: Factory,
+        data: Any,
+        likelihood: Likelihood,
+        member: Member,
+        device: torch.device | str | None,
+    ) -> "Workshop":
+        _check_factory(make_model, member)
+        examples, device = (
+            as_examples(data),
+            device or ("cuda" if torch.cuda.is_available() else "cpu"),
+        )
+        sample = member.build(make_model).to(device)
+        width = outputs_for(sample, probe_of(examples.inputs)).shape[1]
+        targets = likelihood.checked_targets(examples.targets, width).to(device)
+        return cls(
+            make_model, Examples(placed(examples.inputs, sample), targets), likelihood, sample
+        )
+
+    def train(
+        self,
+        members: Sequence[Member],
+        recipe: Recipe,
+        listener: CostListener | None = None,
+        checkpoint: Path | None = None,
+    ) -> tuple[list[nn.Module], History]:
+        # Imported here because Lightning takes seconds to load and prediction has no use for it.
+        from sigmahat.ensemble.trainer import train
+
+        task = Task(self.examples, self.likelihood, recipe)
+        networks = [member.build(self.make_model).to(task.device).train() for member in members]
+        history = train(form_groups(members, networks, task), listener, checkpoint)
+        return [network.eval() for network in networks], history
+
+
+def _check_factory(make_model: Factory, member: Member) -> None:
+    if isinstance(make_model, nn.Module) or not callable(make_model):
+        raise TypeError(
+            "make_model must be a function that returns a new model, so that members differ. "
+            "Pass the class or `lambda: Model()`, not an instance."
+        )
+    first = fingerprint(member.build(make_model))
+    if fingerprint(member.build(make_model)) != first:
+        raise ValueError(
+            "make_model draws weights from a source that the seed does not reach. "
+            "Draw them with torch's default generator."
+        )
+    other = replace(member, index=member.index + 1)
+    if not member.resample and fingerprint(other.build(make_model)) == first:
+        raise ValueError(
+            "make_model returns the same weights every time, so the members would not differ. "
+            "Build a new model in it, and don't set a seed there."
+        )
