@@ -1,5 +1,7 @@
 """Mean-and-variance ensembles, FGSM, β-NLL, self-tuning, and ensembles that grow or are wrapped."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -228,12 +230,11 @@ def test_the_default_recipe_is_calibrated_on_a_small_noisy_table(tmp_path):
 
 @pytest.mark.parametrize("likelihood", ["categorical", "bernoulli", "gaussian"])
 def test_automatic_l2_is_stronger_for_noise_than_for_signal(likelihood):
-    x, chosen = torch.randn(100, 20), []
-    for y in (x[:, 0], torch.randn(100)):
-        y, width = (
-            (y, 1) if likelihood == "gaussian" else ((y > 0).long(), 1 + (likelihood[0] == "c"))
-        )
-        settings = {"likelihood": likelihood, "members": 1, "steps": 300, "learning_rate": 0.03}
-        fit = sh.Ensemble.fit(lambda w=width: mlp(w, 20), (x, y), l2="auto", **settings)
+    x, chosen, width = torch.randn(100, 20), [], 2 if likelihood == "categorical" else 1
+    wave = x[:, :1], (3 * x[:, 0]).sin() + 0.3 * torch.randn(100)
+    for inputs, y in (wave, (x, torch.randn(100))):
+        data = inputs, y if likelihood == "gaussian" else (y > 0).long()
+        settings = {"likelihood": likelihood, "members": 1, "steps": 300, "learning_rate": 0.05}
+        fit = sh.Ensemble.fit(partial(mlp, width, inputs.shape[1]), data, l2="auto", **settings)
         chosen.append(fit.recipe.l2)
-    assert chosen[0] < chosen[1] >= 0.1
+    assert chosen[0] <= 0.02 < chosen[1]
