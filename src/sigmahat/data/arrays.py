@@ -34,7 +34,7 @@ def read_npz(path: Path, likelihood: str, settings: Settings, seed: int) -> Spli
     arrays = load_npz(path)
     if set(SPLIT_NAMES) <= set(arrays):
         four = {name: arrays[name] for name in SPLIT_NAMES}
-        return split_arrays(four, str(path), likelihood, settings, seed, calibrate=False)
+        return split_arrays(four, str(path), likelihood, settings, seed, as_published=True)
     if not {"x", "y"} <= set(arrays):
         raise ValueError(f"{path} must hold {_CONTENTS}, as numpy.savez writes them.")
     if settings.standardise is None:
@@ -51,7 +51,7 @@ def split_arrays(
     settings: Settings,
     seed: int,
     *,
-    calibrate: bool = True,
+    as_published: bool = False,
     divisor: float | None = 1,
 ) -> Splits:
     """`arrays` has x and y, or the four `SPLIT_NAMES`."""
@@ -71,7 +71,7 @@ def split_arrays(
         y = y.astype(np.int64)
     classes = y if labelled else None
     rows = partition(
-        len(x), settings, seed, given_test=given_test, calibrate=calibrate, classes=classes
+        len(x), settings, seed, given_test=given_test, as_published=as_published, classes=classes
     )
     encoder = plain_encoder(x, y, divisor)
     if names is not None:
@@ -82,7 +82,7 @@ def split_arrays(
         encoder = encoder.scaling_features(x[rows["train"][:5000]].reshape(-1, 1))
     if settings.standardise and likelihood in ("gaussian", "heteroscedastic"):
         encoder = encoder.scaling_targets(y[rows["train"]])
-    return Splits.of(x, y, rows, encoder)
+    return Splits.of(x.__getitem__, y, rows, encoder)
 
 
 def checked_numbers(values: Array, name: str, origin: object) -> Array:

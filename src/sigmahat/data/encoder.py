@@ -108,6 +108,6 @@ def plain_encoder(inputs: Array, targets: Array, divisor: float | None = 1.0) ->
 
 
 def _without_gaps(values: Array) -> Array:
-    values = values.astype(np.float32)
+    values = values.astype(np.float32, order="C")
     values[np.isnan(values)] = 0
     return values

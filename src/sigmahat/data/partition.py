@@ -16,19 +16,20 @@ def partition(
     seed: int,
     *,
     given_test: int = 0,
-    calibrate: bool = True,
+    as_published: bool = False,
     classes: Array | None = None,
     groups: Array | None = None,
     times: Array | None = None,
 ) -> dict[str, Array]:
-    """The rows of each set, in the order of the data. The last `given_test` rows are the test set.
+    """The rows of each set, shuffled. The last `given_test` rows are the test set.
 
     Rows of one group or time stay together, the latest times are held out, and otherwise every
-    class has the same share in each set.
+    class has the same share in each set. Data used `as_published` keep their order, and give up
+    rows for calibration only if asked to.
     """
     free, generator = rows - given_test, np.random.default_rng(seed % 2**64)
     test = 0 if given_test else _test_rows(free, settings.test_share)
-    calibration = _calibration_rows(free, settings.calibration_share, calibrate)
+    calibration = _calibration_rows(free, settings.calibration_share, not as_published)
     if times is not None:
         place = times[:free]
     elif groups is not None:
@@ -49,7 +50,8 @@ def partition(
         )
     train, held_out, tested = map(np.sort, np.split(order, [first, second]))
     tested = np.arange(free, rows) if given_test else tested
-    return {"train": train, "calibration": held_out, "test": tested}
+    sets = {"train": train, "calibration": held_out, "test": tested}
+    return sets if as_published else {k: generator.permutation(v) for k, v in sets.items()}
 
 
 def _test_rows(rows: int, share: float | None) -> int:

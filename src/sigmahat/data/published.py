@@ -30,7 +30,7 @@ def read_published(source: str, settings: Settings, seed: int) -> Splits:
         arrays, divisor = read(fetch(PUBLISHED[source])), 255
     named = dict(zip(SPLIT_NAMES, arrays, strict=True))
     splits = split_arrays(
-        named, source, "categorical", settings, seed, calibrate=False, divisor=divisor
+        named, source, "categorical", settings, seed, as_published=True, divisor=divisor
     )
     if source not in _CLASS_NAMES:
         return splits

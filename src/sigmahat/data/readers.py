@@ -1,11 +1,15 @@
 """Read any source into its training, calibration and test rows."""
 
 from sigmahat.data.arrays import read_npz
+from sigmahat.data.functions import call_function, split_returned
+from sigmahat.data.images import read_images
 from sigmahat.data.published import read_published
 from sigmahat.data.settings import Settings
 from sigmahat.data.simulated import simulate
 from sigmahat.data.sources import source_kind, source_path
 from sigmahat.data.splits import Splits
+from sigmahat.data.tables.study import open_table, split_table
+from sigmahat.data.uci import read_uci
 
 
 def read_splits(
@@ -19,7 +23,16 @@ def read_splits(
     kind, path, settings = source_kind(source), source_path(source), settings or Settings()
     if kind == "simulated":
         return simulate(source, settings.calibration_share, seed, repeat)
+    if kind == "uci":
+        return read_uci(source, settings.calibration_share, repeat)
+    if kind == "function":
+        returned = call_function(source, seed)
+        return split_returned(returned, source, likelihood, settings, seed + (repeat << 32))
     seed += repeat << 32
+    if kind == "table":
+        return split_table(open_table(path, settings), likelihood, settings, seed)
+    if kind == "images":
+        return read_images(path, settings, seed)
     if kind == "published":
         return read_published(source, settings, seed)
     return read_npz(path, likelihood, settings, seed)

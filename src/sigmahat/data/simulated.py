@@ -83,6 +83,6 @@ def simulate(name: str, calibration_share: float | None, seed: int, repeat: int)
         encoder = encoder.scaling_targets(targets[0])
     parts = np.split(np.arange(len(x)), [rows, rows + held_out])
     splits = Splits.of(
-        x, y, dict(zip(("train", "calibration", "test"), parts, strict=True)), encoder
+        x.__getitem__, y, dict(zip(("train", "calibration", "test"), parts, strict=True)), encoder
     )
     return replace(splits, truth=(truth - encoder.target_mean) / encoder.target_scale)

@@ -5,9 +5,19 @@ from pathlib import Path
 from sigmahat.core.choices import unknown
 from sigmahat.data.catalogue import NAMED, SIMULATED, STANDARD_SPLITS
 
+READERS = {
+    "published": "published.py",
+    "uci": "uci.py",
+    "simulated": "simulated.py",
+    "function": "functions.py",
+    "images": "images.py",
+    "npz": "arrays.py",
+    "table": "tables/study.py",
+}
+"""By kind of source, so that editing one reader retrains only the studies that use it."""
+
 
 def source_kind(source: str) -> str:
-    """One of published, uci, simulated, function, images, npz and table."""
     if source in NAMED:
         return (
             "simulated"

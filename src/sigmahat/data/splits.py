@@ -1,6 +1,7 @@
 """A data set as the networks see it: training, calibration and test rows."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,9 +29,13 @@ class Splits:
 
     @classmethod
     def of(
-        cls, features: Array, targets: Array, rows: Mapping[str, Array], encoder: Encoder
+        cls,
+        features: Callable[[Array], Array],
+        targets: Array,
+        rows: Mapping[str, Array],
+        encoder: Encoder,
     ) -> "Splits":
-        """Targets are class numbers [n] or values [n, D]."""
+        """`features` gives those of some rows. Targets are class numbers [n] or values [n, D]."""
         if np.isinf(encoder.target_scale).any():
             name = encoder.target_names[int(np.isinf(encoder.target_scale).argmax())]
             raise ValueError(
@@ -40,7 +45,12 @@ class Splits:
             targets = (targets - encoder.target_mean) / encoder.target_scale
         arrays: dict[str, Any] = {}
         for split, chosen in rows.items():
-            arrays[f"x_{split}"] = encoder.standardised(features[chosen])
+            parts = np.array_split(
+                chosen, 1 + len(chosen) * math.prod(encoder.input_shape) // 10**7
+            )
+            arrays[f"x_{split}"] = np.concatenate(
+                [encoder.standardised(features(p)) for p in parts]
+            )
             arrays[f"y_{split}"] = targets[chosen]
         return cls(**arrays, encoder=encoder)
 

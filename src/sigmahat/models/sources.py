@@ -1,15 +1,15 @@
 """Find the function that builds a model: a built-in name, or `file.py:function`."""
 
 import ast
-import importlib.util
 import inspect
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from sigmahat.core.choices import require_choice, unknown
+from sigmahat.data.user_code import load_function
 
 BUILT_IN = ("mlp", "lenet")
 INITIALISATIONS = ("torch", "he", "normal")
@@ -52,15 +52,8 @@ def model_factory(
     The source is given `input_shape` and `outputs` if it has parameters of those names.
     """
     file, name = locate(source)
-    spec = importlib.util.spec_from_file_location(f"sigmahat_model_{file.stem}", file)
-    assert spec is not None
-    assert spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    if source not in BUILT_IN:
-        sys.path.append(str(file.resolve().parent))  # so that it can import the files beside it
-    spec.loader.exec_module(module)
-    require_choice(f"function in {file}", name, [k for k, v in vars(module).items() if callable(v)])
-    function = getattr(module, name)
+    built_in = source in BUILT_IN and getattr(import_module(f"sigmahat.models.{name}"), name)
+    function = built_in or load_function(file, name)
     accepted = inspect.signature(function).parameters
     sizes = dict(zip(_SIZES, (tuple(input_shape), outputs), strict=True))
     return partial(function, **{k: v for k, v in sizes.items() if k in accepted}, **options)

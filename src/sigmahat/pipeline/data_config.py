@@ -9,7 +9,7 @@ from sigmahat.data.catalogue import NAMED, REGRESSION
 from sigmahat.data.checksums import checksums
 from sigmahat.data.limits import require_room
 from sigmahat.data.settings import Settings
-from sigmahat.data.sources import source_kind, source_path
+from sigmahat.data.sources import READERS, source_kind, source_path
 from sigmahat.data.splits import Splits
 from sigmahat.pipeline.code_keys import PACKAGE, code_key
 from sigmahat.pipeline.section import Section
@@ -121,14 +121,15 @@ class Data(Section):
                 raise ValueError(str(error)) from None
 
     def fingerprint(self) -> list[Any]:
-        """Changes with the contents, the settings and the readers' code, but not with a name."""
+        """Changes with the contents, the settings and its reader's code, but not with a name."""
         contents = [checksums(str(source_path(file))) for file in self._files()]
         if self.source in NAMED:
             contents.append([self.source, *checksums(self.source)])
         elif source_kind(self.source) == "function":
             contents[0] = [code_key(source_path(self.source)), self.source.rpartition(":")[2]]
         settings = self.model_dump(exclude={"source", "test", "watch"}, exclude_defaults=True)
-        return [contents, settings, code_key(PACKAGE / "data" / "readers.py")]
+        reader = PACKAGE / "data" / READERS[source_kind(self.source)]
+        return [contents, settings, code_key(reader)]
 
     def read(self, likelihood: str, seed: int, repeat: int = 0) -> Splits:
         from sigmahat.data.readers import read_splits  # planning must not wait for pandas

@@ -1,0 +1,124 @@
+"""A folder of images, with a folder in it for each class."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from sigmahat.core.progress import progress_bar
+from sigmahat.core.storage import Array
+from sigmahat.data.checksums import files_under
+from sigmahat.data.encoder import Encoder
+from sigmahat.data.labels import sorted_labels
+from sigmahat.data.limits import MOST_CLASSES, MOST_IMAGES, require_room
+from sigmahat.data.partition import partition
+from sigmahat.data.settings import Settings
+from sigmahat.data.splits import Splits
+
+SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
+LARGEST_KEPT, USUAL_SIDE = 64, 32
+_SAMPLE = 500
+
+
+def list_images(folder: Path) -> tuple[list[str], list[str]]:
+    """The paths of the images under `folder`, and a note if it has other files."""
+    files = files_under(folder)
+    images = [name for name in files if name.lower().endswith(SUFFIXES)]
+    if not images:
+        raise ValueError(f"{folder} holds no images ({', '.join(SUFFIXES)}).")
+    if len(images) > MOST_IMAGES:
+        raise ValueError(f"{folder} has {len(images):,} images, and the limit is {MOST_IMAGES:,}.")
+    others = sorted(set(files) - set(images))
+    note = f"Left out {len(others):,} files in {folder} that are not images, such as "
+    return images, [f"{note}{others[0]}."] if others else []
+
+
+def read_images(folder: Path, settings: Settings, seed: int) -> Splits:
+    paths, labels, notes = _labelled(folder)
+    names, given_test = sorted_labels(set(labels)), 0
+    if {"train", "test"} <= {name.lower() for name in names} or {"train", "val"} <= set(names):
+        raise ValueError(
+            f"{folder} is already split. Use its training folder as the source, and set test to "
+            "its test folder."
+        )
+    if not 2 <= len(names) <= MOST_CLASSES:
+        raise ValueError(
+            f"{folder} must have a folder for each class, from 2 to {MOST_CLASSES:,} of them, "
+            f"but has {len(names):,}."
+        )
+    shape = _common_shape(paths, settings.image_size)
+    if settings.test:
+        more, more_labels, more_notes = _labelled(Path(settings.test))
+        if new := set(more_labels) - set(names):
+            raise ValueError(f"{settings.test} has the class {min(new)!r}, which {folder} lacks.")
+        paths, labels, notes = paths + more, labels + more_labels, notes + more_notes
+        given_test = len(more)
+    require_room(f"{folder} as tensors", 4 * len(paths) * int(np.prod(shape)), "Lower image_size.")
+    numbers = {name: at for at, name in enumerate(names)}
+    classes = np.array([numbers[label] for label in labels])
+    rows = partition(len(paths), settings, seed, given_test=given_test, classes=classes)
+    encoder = Encoder(shape, ["class"], names, divisor=255, reading={"images": True})
+    pixels = read_pixels(paths, shape)
+    return replace(Splits.of(pixels.__getitem__, classes, rows, encoder), notes=notes)
+
+
+def read_pixels(paths: Sequence[Path], shape: Sequence[int]) -> Array:
+    """Bytes [n, channels, height, width]. Other sizes are scaled to fit, without cropping."""
+    channels, height, width = shape
+    pixels = np.empty((len(paths), channels, height, width), np.uint8)
+    with progress_bar("Reading images", len(paths), "images") as progress:
+        for at, path in enumerate(paths):
+            with _opened(path) as file:
+                file.draft(None, (2 * max(shape),) * 2)  # a JPEG decodes faster at a smaller size
+                image = _in_bytes(ImageOps.exif_transpose(file))
+                image = image.convert("L" if channels == 1 else "RGB").resize((width, height))
+            pixels[at] = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+            progress.update()
+    return pixels
+
+
+def _labelled(folder: Path) -> tuple[list[Path], list[str], list[str]]:
+    images, notes = list_images(folder)
+    if loose := [name for name in images if "/" not in name]:
+        raise ValueError(
+            f"{folder / loose[0]} has no class. Put each image in a folder named after its class."
+        )
+    return [folder / name for name in images], [name.split("/")[0] for name in images], notes
+
+
+def _common_shape(paths: list[Path], side: int | None) -> tuple[int, int, int]:
+    sizes, grey = Counter[tuple[int, int]](), True
+    for path in paths[:: max(1, len(paths) // _SAMPLE)]:
+        with _opened(path) as image:
+            sizes[image.size] += 1
+            grey &= Image.getmodebase(image.mode) == "L"
+    width, height = sizes.most_common(1)[0][0]
+    if side or max(width, height) > LARGEST_KEPT:
+        width = height = side or USUAL_SIDE
+    return 1 if grey else 3, height, width
+
+
+def _in_bytes(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion would clip 16-bit pixels, and show what transparency hides."""
+    if image.mode.startswith("I"):
+        return Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.mode == "F":
+        raise ValueError("its pixels are floats, whose range is unknown")
+    if image.has_transparency_data:
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path) as image:
+            yield image
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise ValueError(
+            f"Cannot read the image {path} ({error}). Replace or remove it."
+        ) from error

@@ -1,0 +1,130 @@
+"""Find a table's separator and header from its first rows."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from sigmahat.data.limits import MOST_COLUMNS
+from sigmahat.data.tables.table import name_key
+
+Row = tuple[int, list[str]]
+"""A line number and its cells."""
+
+SEPARATORS = ("\t", ";", "|", ",", " ")  # a comma late, as it also stands inside numbers
+_SPELLED = {"tab": "\t", "\\t": "\t", "whitespace": " ", "space": " "}
+_VALUE = re.compile(r"[-+−]?[.,]?\d[\d.,:/ T-]*([eE][-+]?\d+)?")
+
+
+def split_lines(lines: Iterable[str], separator: str, origin: str) -> Iterator[Row]:
+    if separator == " ":
+        lines = (line.strip().replace("\t", " ") for line in lines)
+    reader, start = csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
+    try:
+        for cells in reader:
+            # A stray quote swallows the rows after it, whose separators then give it away.
+            if reader.line_num > start and any(
+                "\n" in cell and cell.count(separator) >= len(cells) > 0 for cell in cells[-1:]
+            ):
+                raise csv.Error("a quoted value runs on over the next rows")
+            yield start, cells
+            start = reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(
+            f"{origin}, line {start}: {error}. Look for a quotation mark that is never closed."
+        ) from error
+
+
+def choose_separator(lines: list[str], given: str | None) -> str:
+    """The one that gives most lines the same number of cells."""
+    if given is not None:
+        if len(separator := _SPELLED.get(given, given)) != 1:
+            raise ValueError(f"separator must be one character, tab or whitespace, not {given!r}.")
+        return separator
+    lines = [re.sub(r'"[^"]*"', "x", line) for line in lines if line.strip()]
+
+    def agreement(separator: str) -> float:
+        cells = (line.split(None if separator == " " else separator) for line in lines)
+        width, count = (Counter(map(len, cells)).most_common(1) or [(1, 0)])[0]
+        return count / len(lines) if width > 1 else 0
+
+    scores = {separator: agreement(separator) for separator in SEPARATORS}
+    best = max(scores.values())
+    if not best:
+        return ";" if any("," in line for line in lines[1:]) and "," not in lines[0] else ","
+    return next(each for each in SEPARATORS if scores[each] >= 0.6 * best)
+
+
+def find_header(
+    rows: list[Row], wanted: Sequence[str], given: int | None, origin: str
+) -> tuple[list[str], int]:
+    """The column names, and the line on which the rows start. `rows` has no empty ones."""
+    if not rows:
+        raise ValueError(f"{origin} is empty.")
+    if given:
+        header = next((cells for line, cells in rows if line == given), None)
+        if header is None:
+            raise ValueError(f"header is {given}, but {origin} has nothing on that line.")
+        return _names(header, origin), given + 1
+    named = naming_row(rows, wanted) if given is None else None
+    at = _first_full_row(rows) if named is None else named
+    line, cells = rows[at]
+    if named is not None or (given is None and _is_header(cells, rows[at + 1 :])):
+        return _names(cells, origin), line + 1
+    return _names([""] * len(cells), origin), line
+
+
+def naming_row(rows: list[Row], wanted: Sequence[str]) -> int | None:
+    """The first row that has the most of the `wanted` names, and is not just a title."""
+    keys = {name_key(name) for name in wanted if not _VALUE.fullmatch(name)}
+    least = min(2, max((_filled(cells) for _, cells in rows), default=0))
+    hits = [
+        (len(keys & set(map(name_key, cells))), _filled(cells))
+        for _, cells in rows[:50]
+    ]  # fmt: skip
+    hits = [(found, filled) if found and filled >= least else (0, 0) for found, filled in hits]
+    return hits.index(max(hits)) if hits and max(hits)[0] else None
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _first_full_row(rows: list[Row]) -> int:
+    width = Counter(len(cells) for _, cells in reversed(rows)).most_common(1)[0][0]
+    usual = sorted(_filled(cells) for _, cells in rows)[len(rows) // 2]
+    full = (
+        at
+        for at, (_, cells) in enumerate(rows)
+        if len(cells) >= min(width, usual) and 2 * _filled(cells) > usual
+    )
+    return next(full, 0)
+
+
+def _is_header(cells: list[str], below: list[Row]) -> bool:
+    cells = [cell.strip() for cell in cells]
+    values = [bool(_VALUE.fullmatch(cell)) for cell in cells]
+    if not any(values) or cells[1:] in (
+        [str(n) for n in range(first, first + len(cells) - 1)] for first in (0, 1) if len(cells) > 2
+    ):
+        return True
+    for at, cell in enumerate(cells):
+        column = [row[at].strip() for _, row in below if at < len(row)]
+        numeric = 2 * sum(bool(_VALUE.fullmatch(each)) for each in column) > len(column)
+        if numeric and not values[at] and cell.lower() not in ("", "?", "na", "nan", *column):
+            return True
+    return False
+
+
+def _names(cells: list[str], origin: str) -> list[str]:
+    """A column without a name goes by its position, from 0."""
+    if len(cells) > MOST_COLUMNS:
+        raise ValueError(f"{origin} has {len(cells):,} columns, and the limit is {MOST_COLUMNS:,}.")
+    names = [" ".join(cell.split()) or str(at) for at, cell in enumerate(cells)]
+    name, count = Counter(names).most_common(1)[0]
+    if count > 1:
+        raise ValueError(
+            f"{origin} has {count} columns named {name!r}. Rename them. If that line is not the "
+            "header, set header to the right line, or to 0 for none."
+        )
+    return names

@@ -1,0 +1,67 @@
+"""Decide what each column of a table is for."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from sigmahat.data.encoder import Column
+from sigmahat.data.settings import Settings
+from sigmahat.data.tables.table import Table
+from sigmahat.data.tables.values import Values
+
+_ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|index)([\W_]|$)|^unnamed: )|[a-z]I[dD]$")
+
+
+def assign_roles(
+    table: Table, targets: Sequence[str], settings: Settings, values: Values
+) -> list[Column]:
+    """Every column but the targets, as the settings say or else as its contents suggest."""
+    stated: dict[str, str] = {}
+    for kind, names in (
+        ("category", settings.categorical),
+        ("number", settings.numeric),
+        ("identifier", settings.identifier),
+        ("dropped", [name for name in settings.drop if table.separator or table.find(name)]),
+    ):
+        for name in map(table.require, names):
+            if stated.setdefault(name, kind) != kind:
+                raise ValueError(f"The column {name!r} is listed under two settings. Keep one.")
+    if settings.group:  # new groups are what the predictor will meet, so it is no input
+        stated.setdefault(table.require(settings.group), "identifier")
+    others = [name for name in table.cells if name not in targets]
+    kept = [
+        name
+        for name in others
+        if name in stated or (table.cells[name] != "").any() or not name.isdigit()
+    ]
+    return [
+        Column(name, stated.get(name) or _inferred_kind(table, name, values, len(kept) == 1))
+        for name in kept
+    ]
+
+
+def _inferred_kind(table: Table, name: str, values: Values, alone: bool) -> str:
+    kind = values.kind(table, name)
+    if kind in ("date", "time") or alone:
+        return kind
+    texts = values.present(table, name)
+    if kind == "category" or _ID_NAME.search(name):
+        distinct = texts.nunique()
+        mostly_distinct = distinct > len(texts) / 2 and (
+            distinct > 20 or distinct == len(texts) > 3
+        )
+        if mostly_distinct and (
+            kind == "category" or not texts.str.fullmatch(r"-?\d*[.,]\d+").any()
+        ):
+            return "identifier"
+    return "identifier" if kind == "number" and _counts_rows(texts) else kind
+
+
+def _counts_rows(texts: pd.Series) -> bool:
+    """0, 1, 2, … or 1, 2, 3, …, with gaps where rows were left out."""
+    if len(texts) < 10 or not texts.head(10).str.fullmatch(r"\d{1,2}").all():
+        return False
+    steps = np.diff(pd.to_numeric(texts, errors="coerce").to_numpy(float))
+    return bool((steps >= 1).all() and (steps == 1).mean() > 0.8 and int(texts.iloc[0]) < 3)

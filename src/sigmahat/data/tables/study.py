@@ -1,0 +1,155 @@
+"""Read a table for a study: its rows, its split, and the encoder fitted to its training rows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from sigmahat.core.storage import Array
+from sigmahat.data.encoder import Column, Encoder
+from sigmahat.data.limits import require_room
+from sigmahat.data.partition import partition
+from sigmahat.data.settings import Settings
+from sigmahat.data.splits import Splits
+from sigmahat.data.tables.features import feature_matrix, fit_features
+from sigmahat.data.tables.files import table_parts
+from sigmahat.data.tables.roles import assign_roles
+from sigmahat.data.tables.table import Table
+from sigmahat.data.tables.targets import encode_targets, read_target
+from sigmahat.data.tables.values import Values
+
+_SUMMARY = r"(grand )?totals?:?|sum:?|mean:?|average:?"
+
+
+@dataclass(frozen=True)
+class Contents:
+    """The rows that have a target: the study's table first, then its test table."""
+
+    values: pd.DataFrame
+    targets: Array
+    encoder: Encoder
+    """Not yet fitted."""
+    given_test: int
+    notes: list[str]
+    groups: Array | None
+    times: Array | None
+
+    def partition(self, settings: Settings, seed: int) -> dict[str, Array]:
+        return partition(
+            len(self.targets),
+            settings,
+            seed,
+            given_test=self.given_test,
+            classes=self.targets.ravel().astype(int) if self.encoder.class_names else None,
+            groups=self.groups,
+            times=self.times,
+        )
+
+    def split(self, rows: Mapping[str, Array], likelihood: str, standardise: bool) -> Splits:
+        encoder = fit_features(self.encoder, self.values.iloc[rows["train"]], standardise)
+        size = 4 * len(self.targets) * encoder.input_shape[0]
+        require_room("The encoded table", size, "Drop columns, or use a sample of the rows.")
+        if standardise and likelihood in ("gaussian", "heteroscedastic"):
+            encoder = encoder.scaling_targets(self.targets[rows["train"]])
+        splits = Splits.of(
+            lambda chosen: feature_matrix(encoder.columns, self.values.iloc[chosen]),
+            self.targets,
+            rows,
+            encoder,
+        )
+        return replace(splits, notes=self.notes)
+
+
+def open_table(path: Path, settings: Settings) -> Table:
+    require_room(path, path.stat().st_size)
+    return Table.joined(table_parts(path, settings, settings.target))
+
+
+def split_table(table: Table, likelihood: str, settings: Settings, seed: int) -> Splits:
+    contents = read_contents(table, likelihood, settings)
+    rows = contents.partition(settings, seed)
+    return contents.split(rows, likelihood, settings.standardise is not False)
+
+
+def read_contents(table: Table, likelihood: str, settings: Settings) -> Contents:
+    names = list(dict.fromkeys(map(table.require, settings.target)))
+    stated = set(map(table.require, settings.categorical))
+    tables = [table, *([open_table(Path(settings.test), settings)] if settings.test else [])]
+    columns: list[Column] = []
+    notes: list[str] = []
+    frames: list[pd.DataFrame] = []
+    targets, order = [], None
+    for each in tables:
+        values, each = Values(settings, order), _without_remarks(each, notes)
+        read = {
+            n: read_target(each, each.require(n), likelihood, n in stated, values) for n in names
+        }
+        known = (target := pd.DataFrame(read)).notna().all(axis=1)
+        _note(notes, each, "without a target", target.index[~known].tolist())
+        if not known.any():
+            raise ValueError(f"{each.origin} has no row with a value for {', '.join(names)}.")
+        each = replace(each, cells=each.cells[known])
+        if not frames:
+            columns = assign_roles(each, names, settings, values)
+            groups = _groups(each, settings.group, values) if settings.group else None
+            times = _times(each, settings.time, values) if settings.time else None
+        inputs = (column for column in columns if column.is_input)
+        read = {c.name: values.read(each, each.require(c.name), c.kind) for c in inputs}
+        frames.append(pd.DataFrame(read, each.cells.index))
+        targets.append(target[known])
+        order = order or values.date_order
+    encoded, class_names = encode_targets(pd.concat(targets, ignore_index=True), likelihood)
+    encoder = Encoder(
+        input_shape=(),
+        target_names=names,
+        class_names=class_names,
+        target_mean=np.zeros(len(names)),
+        target_scale=np.ones(len(names)),
+        columns=columns,
+        reading={"missing": list(settings.missing), "dates": order},
+    )
+    rows = pd.concat(frames, ignore_index=True)
+    return Contents(rows, encoded, encoder, len(rows) - len(frames[0]), notes, groups, times)
+
+
+def _without_remarks(table: Table, notes: list[str]) -> Table:
+    """Leave out lines of one cell, such as a footnote, and a closing row of totals."""
+    cells = table.cells
+    remark = ((cells != "").sum(axis=1) == 1) & (cells.iloc[:, 0] != "") & (cells.shape[1] > 2)
+    _note(notes, table, "with one cell", sorted([*table.skipped, *cells.index[remark]]))
+    cells = cells[~remark]
+    last = cells.tail(1).stack().str.lower()
+    for _, name in last.index[last.str.fullmatch(_SUMMARY)][:1]:
+        if (cells[name] == cells[name].iloc[-1]).sum() == 1:
+            _note(notes, table, "of totals", [cells.index[-1]])
+            cells = cells.iloc[:-1]
+    return replace(table, cells=cells)
+
+
+def _note(notes: list[str], table: Table, which: str, lines: list[int]) -> None:
+    if lines:
+        shown = ", ".join(map(str, lines[:5])) + (", …" if len(lines) > 5 else "")
+        s = "s" if len(lines) > 1 else ""
+        place = f"{table.unit}{s} {shown}"
+        notes.append(
+            f"Left out {len(lines):,} row{s} {which} ({Path(table.origin).name}, {place})."
+        )
+
+
+def _groups(table: Table, name: str, values: Values) -> Array:
+    return _complete(table, name, "category", values).factorize(sort=True)[0]
+
+
+def _times(table: Table, name: str, values: Values) -> Array:
+    if (kind := values.kind(table, table.require(name))) == "category":
+        raise ValueError(f"{table.origin}: to split by time, {name!r} must hold dates or numbers.")
+    return _complete(table, name, kind, values).to_numpy()
+
+
+def _complete(table: Table, name: str, kind: str, values: Values) -> pd.Series:
+    column = values.read(table, name := table.require(name), kind)
+    if column.isna().any():
+        raise table.fault(name, column.isna(), "is missing, and the split needs it. Fill it in.")
+    return column
