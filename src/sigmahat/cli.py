@@ -4,20 +4,81 @@ import argparse
 import os
 import sys
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
+
+_READING = {
+    "separator": "one character, tab or whitespace",
+    "decimal": "the decimal mark: . or ,",
+    "dates": "day-first or month-first",
+    "header": "the line with the column names, or 0 if there is none",
+    "sheet": "the sheet of a workbook",
+    "encoding": "of a text file, such as cp1252",
+}
+_SPLITTING = {
+    "test": "a second table or folder to test on",
+    "group": "a column whose groups are never split",
+    "time": "a column to split by: the latest rows are the test set",
+    "image_size": "the side that images are scaled to",
+}
+_COLUMNS = {
+    "target": "the column to predict; -1 is the last",
+    "drop": "columns to ignore",
+    "identifier": "columns that are not inputs, and are copied to predictions",
+    "categorical": "columns whose values are labels",
+    "numeric": "columns that are numeric inputs",
+}
 
 
 def main() -> None:
+    parser = _parser()
+    if parser.parse_known_args()[0].command == "run":
+        _become("snakemake", "--snakefile", str(_snakefile()), *sys.argv[2:])
+    options = {k: v for k, v in vars(parser.parse_args()).items() if v is not None}
+    command = options.pop("command")
+    try:
+        {"init": _init, "ui": _serve_ui}[command](**options)
+    except (ValueError, OSError, MemoryError) as error:
+        sys.exit(f"sigmahat {command}: {error}")
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("sigmahat", description="Error bars for neural networks.")
     commands = parser.add_subparsers(dest="command", required=True)
+    init = commands.add_parser("init", help="look at your data and write a config for it")
+    init.add_argument(
+        "source", metavar="DATA", help="a table, an .npz, a folder of images or FILE.py:FUNCTION"
+    )
+    for name, text in _COLUMNS.items():
+        init.add_argument(f"--{name}", nargs="+", action="extend", metavar="COLUMN", help=text)
+    init.add_argument("--name", help="of the study and its config; default: that of DATA")
+    init.add_argument(
+        "--likelihood",
+        help="categorical, bernoulli, gaussian or heteroscedastic; default: as the target suggests",
+    )
+    for name, text in _SPLITTING.items():
+        init.add_argument(f"--{name.replace('_', '-')}", help=text)
+    _add_reading_options(init)
     commands.add_parser(
         "run", add_help=False, help="run a study in this folder; takes Snakemake's options"
     )
     ui = commands.add_parser("ui", help="browse this folder's runs in MLflow, on 127.0.0.1")
     ui.add_argument("--port", type=int, default=5000, help="default: %(default)s")
-    if parser.parse_known_args()[0].command == "run":
-        _become("snakemake", "--snakefile", str(_snakefile()), *sys.argv[2:])
-    _serve_ui(parser.parse_args().port)
+    return parser
+
+
+def _add_reading_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("reading a table, where sigmahat cannot tell")
+    group.add_argument(
+        "--missing", nargs="+", action="extend", metavar="VALUE", help="values that mean missing"
+    )
+    for name, text in _READING.items():
+        group.add_argument(f"--{name}", help=text, type=int if name == "header" else str)
+
+
+def _init(name: str | None = None, likelihood: str | None = None, **data: Any) -> None:
+    from sigmahat.pipeline.starter import start_study  # not needed for --help
+
+    start_study(data, name, likelihood)
 
 
 def _snakefile() -> Path:
@@ -31,7 +92,7 @@ def _snakefile() -> Path:
 
 
 def _serve_ui(port: int) -> NoReturn:
-    from sigmahat.pipeline import store  # not needed for --help
+    from sigmahat.pipeline import store
 
     if not store.DATABASE.exists():
         sys.exit(

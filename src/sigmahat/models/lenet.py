@@ -6,12 +6,13 @@ from torch import Tensor, nn
 from torch.nn.functional import max_pool2d
 
 from sigmahat.models.initialisation import initialise
+from sigmahat.models.sources import LENET_SIDE
 
 
 class LeNet(nn.Module):
     def __init__(self, input_shape: Sequence[int], outputs: int) -> None:
         super().__init__()
-        if len(input_shape) != 3 or min(input_shape[1:]) < 18:
+        if len(input_shape) != 3 or min(input_shape[1:]) < LENET_SIDE:
             raise ValueError(
                 "lenet needs images [channels, height, width] of at least 18 × 18 pixels, not "
                 f"{list(input_shape)}. Use the model mlp."

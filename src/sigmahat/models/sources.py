@@ -12,6 +12,7 @@ from sigmahat.core.choices import require_choice, unknown
 from sigmahat.data.user_code import load_function
 
 BUILT_IN = ("mlp", "lenet")
+LENET_SIDE = 18  # the smallest image of which its convolutions and poolings leave a pixel
 INITIALISATIONS = ("torch", "he", "normal")
 _SIZES = ("input_shape", "outputs")
 

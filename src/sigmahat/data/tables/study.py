@@ -73,6 +73,16 @@ def split_table(table: Table, likelihood: str, settings: Settings, seed: int) ->
     return contents.split(rows, likelihood, settings.standardise is not False)
 
 
+def likely_targets(table: Table, settings: Settings) -> Array:
+    """The targets before their task is known: numbers if they all are, and otherwise labels."""
+    table, values = _without_remarks(table, []), Values(settings)
+    names, stated = map(table.require, settings.target), map(table.require, settings.categorical)
+    kinds = {name: values.kind(table, name) for name in names}
+    if set(kinds.values()) != {"number"} or not kinds.keys().isdisjoint(stated):
+        return table.cells[list(kinds)].to_numpy()
+    return np.column_stack([values.read(table, name, "number") for name in kinds])
+
+
 def read_contents(table: Table, likelihood: str, settings: Settings) -> Contents:
     names = list(dict.fromkeys(map(table.require, settings.target)))
     stated = set(map(table.require, settings.categorical))

@@ -1,0 +1,96 @@
+"""`sigmahat init`: look at a user's data, and write a config that suits it."""
+
+import math
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from sigmahat.data.catalogue import NAMED, REGRESSION
+from sigmahat.data.sources import source_kind, source_path
+from sigmahat.data.survey import Survey, survey
+from sigmahat.models.sizing import sized_model
+from sigmahat.pipeline.config import parse_study
+from sigmahat.pipeline.data_config import Data
+
+_CONFIG = """\
+# Run this study from this folder: {command}
+name: {name}
+data:  # other settings: drop, identifier, categorical, missing, test, group, time
+{data}
+likelihood: {likelihood}  # classes: categorical, bernoulli; numbers: heteroscedastic, gaussian
+model: {model}  # or FILE.py:FUNCTION
+training:
+  l2: {l2}  # λ, the weight penalty and the Delta method's prior
+  steps: {steps}
+  batch_size: {batch_size}
+  learning_rate: {learning_rate}
+  clip: 1.0
+bootstrap:
+  replicates: {replicates}  # more make the bootstrap's error bars less noisy
+delta:
+  repetitions: 1
+  max_rank: {rank}  # eigenpairs: more tighten the Delta method's bounds
+"""
+
+
+def start_study(data: dict[str, Any], name: str | None, likelihood: str | None) -> None:
+    """`data` is the config's section."""
+    name = name or _name_after(data["source"])
+    file = Path(f"{name}.yaml")
+    if file.exists() or file.is_symlink():
+        raise FileExistsError(f"{file} already exists. Delete it, or choose another --name.")
+    found = _survey(data, name, likelihood)
+    command = f"sigmahat run --cores all --configfile {shlex.quote(str(file))}"
+    text = _CONFIG.format(
+        command=command,
+        name=_yaml(name),
+        data="\n".join(f"  {key}: {_yaml(value)}" for key, value in data.items()),
+        likelihood=found.likelihood,
+        **_sizes(found),
+    )
+    with file.open("x", encoding="utf-8") as config:
+        config.write(text)
+    print(f"{found}\n\nWrote {file}. Next: {command}")
+
+
+def _survey(data: dict[str, Any], name: str, likelihood: str | None) -> Survey:
+    """After the same checks as a run makes."""
+    source = data["source"]
+    if source_kind(source) == "table" and "target" not in data:
+        return survey(source, Data.model_validate(data).settings)  # which lists the columns
+    guess = likelihood or ("heteroscedastic" if source in REGRESSION else "categorical")
+    study = parse_study({"name": name, "data": data, "likelihood": guess})
+    return survey(source, study.data.settings, guess if source in NAMED else likelihood)
+
+
+def _sizes(found: Survey) -> dict[str, Any]:
+    """A study that takes minutes on a laptop."""
+    rows, shape = len(found.splits.y_train), found.splits.input_shape
+    model = sized_model(shape, rows)
+    images = model["source"] == "lenet"
+    return {
+        "model": _yaml(model),
+        "l2": _yaml(float(f"{2 / rows:.1g}")),
+        "steps": 100 * round(min(max(math.sqrt(rows) / (8 if images else 3), 15), 100)),
+        "batch_size": min(rows, 100 if rows < 100_000 else 500),
+        "learning_rate": 0.003 if images or math.prod(shape) > 200 else 0.01,
+        "replicates": 5 if images else 20,
+        "rank": 300,
+    }
+
+
+def _name_after(source: str) -> str:
+    words = re.findall(r"\w+", source_path(source).resolve().stem)
+    return "-".join(words)[:80].strip("-") or "study"
+
+
+def _yaml(value: Any) -> str:
+    """On one line, and quoted wherever YAML would read it as something else."""
+    style = '"' if isinstance(value, str) and not value.isprintable() else None
+    options: dict[str, Any] = {"allow_unicode": True, "sort_keys": False, "width": math.inf}
+    return yaml.safe_dump([value], default_flow_style=True, default_style=style, **options).strip()[
+        1:-1
+    ]
