@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -35,8 +36,9 @@ def main() -> None:
         _become("snakemake", "--snakefile", str(_snakefile()), *sys.argv[2:])
     options = {k: v for k, v in vars(parser.parse_args()).items() if v is not None}
     command = options.pop("command")
+    handlers: dict[str, Callable[..., None]] = {"init": _init, "ui": _serve_ui}
     try:
-        {"init": _init, "ui": _serve_ui}[command](**options)
+        handlers[command](**options)
     except (ValueError, OSError, MemoryError) as error:
         sys.exit(f"sigmahat {command}: {error}")
 

@@ -61,7 +61,7 @@ def read_images(folder: Path, settings: Settings, seed: int) -> Splits:
     numbers = {name: at for at, name in enumerate(names)}
     classes = np.array([numbers[label] for label in labels])
     rows = partition(len(paths), settings, seed, given_test=given_test, classes=classes)
-    encoder = Encoder(shape, ["class"], names, divisor=255, reading={"images": True})
+    encoder = Encoder(shape, ["class"], names, divisor=255)
     pixels = read_pixels(paths, shape)
     return replace(Splits.of(pixels.__getitem__, classes, rows, encoder), notes=notes)
 

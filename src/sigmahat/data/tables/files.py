@@ -72,7 +72,9 @@ def _workbook(path: Path, settings: Settings, wanted: Sequence[str]) -> Iterator
 
 
 def _sheet_rows(book: CalamineWorkbook, name: str, most: int | None = None) -> Iterator[Row]:
-    rows = book.get_sheet_by_name(name).to_python(skip_empty_area=False, nrows=most)
+    rows = book.get_sheet_by_name(name, load_merged_cells=False).to_python(
+        skip_empty_area=False, nrows=most
+    )
     return enumerate((list(map(_cell_text, row)) for row in rows), 1)
 
 

@@ -4,6 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice, tee
 
 from sigmahat.data.limits import MOST_COLUMNS
 from sigmahat.data.tables.table import name_key
@@ -19,14 +20,15 @@ _VALUE = re.compile(r"[-+−]?[.,]?\d[\d.,:/ T-]*([eE][-+]?\d+)?")
 def split_lines(lines: Iterable[str], separator: str, origin: str) -> Iterator[Row]:
     if separator == " ":
         lines = (line.strip().replace("\t", " ") for line in lines)
+    lines, again = tee(lines)
     reader, start = csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
     try:
         for cells in reader:
-            # A stray quote swallows the rows after it, whose separators then give it away.
-            if reader.line_num > start and any(
-                "\n" in cell and cell.count(separator) >= len(cells) > 0 for cell in cells[-1:]
-            ):
-                raise csv.Error("a quoted value runs on over the next rows")
+            if reader.line_num == start:
+                next(again)
+            else:  # a stray quote swallows the rows after it, so a long value must be well formed
+                spanned = islice(again, reader.line_num - start + 1)
+                next(csv.reader(spanned, reader.dialect, strict=True))
             yield start, cells
             start = reader.line_num + 1
     except csv.Error as error:
@@ -78,10 +80,7 @@ def naming_row(rows: list[Row], wanted: Sequence[str]) -> int | None:
     """The first row that has the most of the `wanted` names, and is not just a title."""
     keys = {name_key(name) for name in wanted if not _VALUE.fullmatch(name)}
     least = min(2, max((_filled(cells) for _, cells in rows), default=0))
-    hits = [
-        (len(keys & set(map(name_key, cells))), _filled(cells))
-        for _, cells in rows[:50]
-    ]  # fmt: skip
+    hits = [(len(keys & set(map(name_key, cells))), _filled(cells)) for _, cells in rows[:50]]
     hits = [(found, filled) if found and filled >= least else (0, 0) for found, filled in hits]
     return hits.index(max(hits)) if hits and max(hits)[0] else None
 

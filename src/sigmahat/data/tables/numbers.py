@@ -71,7 +71,7 @@ def _plain(texts: pd.Series) -> pd.Series:
 
 
 def _bare(texts: pd.Series) -> pd.Series:
-    dressed = texts.str.contains(r"[^\d.,eE+-]")
+    dressed = texts.str.contains(r"[^\d.,eE+-]|-$")
     if not dressed.any():
         return texts
     for pattern, plain in (
@@ -80,6 +80,7 @@ def _bare(texts: pd.Series) -> pd.Series:
         (rf"(\d)(?:{_SPACE}|['’])(\d{{3}})", r"\1\2"),  # again, as matches do not overlap
         (r"^[−–](.)", r"-\1"),
         (r"^\((.+)\)$", r"-\1"),  # as accountants write it
+        (r"^(.+)-$", r"-\1"),
     ):
         texts = texts.str.replace(pattern, plain, regex=True)
     return texts

@@ -37,7 +37,7 @@ class Values:
         return texts[~texts.str.lower().isin(self._missing_texts)]
 
     def kind(self, table: Table, column: str) -> str:
-        """Number, date, time or category, by what most values are. Reading names the others."""
+        """Number, date, time or category, by what many values are. Reading names the others."""
         texts = self.present(table, column)
         if texts.empty:
             return "number"
@@ -49,7 +49,10 @@ class Values:
             ("date", dates.looks_like_date),
         ):
             fits = test(distinct).to_numpy()
-            if fits.mean() > 0.5 or counts[fits].sum() > counts.sum() / 2:
+            if (
+                fits.mean() > (0.2 if fits.sum() >= 5 else 0.5)
+                or counts[fits].sum() > counts.sum() / 2
+            ):
                 return kind
         return "category"
 
