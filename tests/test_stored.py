@@ -12,10 +12,13 @@ import sigmahat as sh
 from sigmahat.core.storage import FORMAT_VERSION
 
 STORED = Path(__file__).parent / "stored"
+SINCE = {"delta": 1, "ensemble": 1, "hybrid": 2, "calibrated": 2}
 
 
-@pytest.mark.parametrize("method", ["delta", "ensemble"])
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize(
+    ("version", "method"),
+    [(v, method) for method, first in SINCE.items() for v in range(first, FORMAT_VERSION + 1)],
+)
 def test_a_saved_predictor_gives_what_it_gave(version, method):
     folder, model = STORED / str(version), mlp()
     model.load_state_dict(load_file(folder / "model.safetensors"))

@@ -7,19 +7,37 @@ if TYPE_CHECKING:
     from sigmahat.core.prediction import Prediction
     from sigmahat.delta.delta import Delta
     from sigmahat.ensemble.ensemble import Ensemble
+    from sigmahat.ensemble.hybrid import Hybrid
+    from sigmahat.evaluate.calibration import Calibrated, calibrate
     from sigmahat.evaluate.comparison import Comparison, compare
+    from sigmahat.evaluate.metrics import quality
     from sigmahat.loading import load
 
-__all__ = ["Comparison", "Delta", "Ensemble", "Prediction", "compare", "load"]
+__all__ = [
+    "Calibrated",
+    "Comparison",
+    "Delta",
+    "Ensemble",
+    "Hybrid",
+    "Prediction",
+    "calibrate",
+    "compare",
+    "load",
+    "quality",
+]
 
 # Imported on first use: the Snakefile and the command line must not wait for torch.
 _HOMES = {
+    "Calibrated": "evaluate.calibration",
     "Comparison": "evaluate.comparison",
     "Delta": "delta.delta",
     "Ensemble": "ensemble.ensemble",
+    "Hybrid": "ensemble.hybrid",
     "Prediction": "core.prediction",
+    "calibrate": "evaluate.calibration",
     "compare": "evaluate.comparison",
     "load": "loading",
+    "quality": "evaluate.metrics",
 }
 
 

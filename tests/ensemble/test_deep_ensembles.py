@@ -202,7 +202,7 @@ def test_members_never_see_each_others_rows():
 def test_a_pilot_trains_with_its_own_penalty_and_without_its_fold():
     _, x, y = problem("heteroscedastic", 50)
     likelihood = sh.Ensemble.wrap([mlp(4)], likelihood="heteroscedastic").likelihood
-    team = [tuning.Pilot(0, "pilot", 0, False, False, 2, l2) for l2 in (0.5, 0.01)]
+    team = [tuning.Pilot(0, "pilot", 0, False, False, 2, 5, l2) for l2 in (0.5, 0.01)]
     workshop = tuning.Workshop.open(lambda: mlp(4).double(), (x, y), likelihood, team[0], "cpu")
     recipe = tuning.Recipe(0.3, 40, 20, 0.01, "constant", shuffle=False)
     kept = np.setdiff1d(range(50), team[1].held_out(50))

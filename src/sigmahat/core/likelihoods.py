@@ -58,9 +58,17 @@ class Likelihood(ABC):
         """Raw outputs whose `mean` is these probabilities, in float64."""
         raise TypeError(f"A {self.name} likelihood has no logits.")
 
-    def entropy(self, probabilities: Tensor) -> Tensor:
-        """Of each example's label [n], in nats."""
+    def by_class(self, probabilities: Tensor) -> Tensor:
+        """`mean` with a last axis over the classes, which sums to one."""
         raise TypeError(f"A {self.name} likelihood has no classes.")
+
+    def entropy(self, probabilities: Tensor) -> Tensor:
+        """Of each example's labels [n], in nats."""
+        return torch.special.entr(self.by_class(probabilities)).flatten(1).sum(1)
+
+    def targets_for(self, targets: Tensor, mean: Tensor) -> Tensor:
+        """`checked_targets`, given a prediction's mean."""
+        return self.checked_targets(targets, mean.shape[1])
 
     @property
     def needs_noise(self) -> bool:
@@ -106,8 +114,8 @@ class Categorical(Likelihood):
     def logits(self, probabilities: Tensor) -> Tensor:
         return _log(probabilities)
 
-    def entropy(self, probabilities: Tensor) -> Tensor:
-        return torch.special.entr(probabilities).sum(-1)
+    def by_class(self, probabilities: Tensor) -> Tensor:
+        return probabilities
 
     def fisher_rank(self, width: int) -> int:
         return width - 1
@@ -144,8 +152,8 @@ class Bernoulli(Likelihood):
         rounding = torch.finfo(probabilities.dtype).eps / 4  # what 1 − p may have lost
         return _log(probabilities) - _log((1 - probabilities).clamp_min(rounding))
 
-    def entropy(self, probabilities: Tensor) -> Tensor:
-        return torch.special.entr(torch.cat([probabilities, 1 - probabilities], -1)).sum(-1)
+    def by_class(self, probabilities: Tensor) -> Tensor:
+        return torch.stack([1 - probabilities, probabilities], -1)
 
     def noise_variance(self, outputs: Tensor) -> Tensor:
         return outputs.sigmoid() * (-outputs).sigmoid()
@@ -222,6 +230,9 @@ class Heteroscedastic(Normal):
                 f"means then raw variances, but it has {width}."
             )
         return _as_columns(targets, columns)
+
+    def targets_for(self, targets: Tensor, mean: Tensor) -> Tensor:
+        return _as_columns(targets, mean.shape[1])
 
     def fisher_rows(self, outputs: Tensor, columns: Tensor) -> Tensor:
         variance, slope = self.noise_variance(outputs), outputs.chunk(2, dim=-1)[1].sigmoid()

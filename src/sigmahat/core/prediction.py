@@ -1,10 +1,13 @@
 """What every method returns."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
+from sigmahat.core import storage
 from sigmahat.core.likelihoods import Likelihood
 
 
@@ -43,8 +46,17 @@ class Prediction:
         return self.epistemic_std.norm(dim=1)
 
 
-class Predictor(Protocol):
-    @property
-    def likelihood(self) -> Likelihood: ...
+class Predictor(ABC):
+    """Any method, fitted."""
 
+    likelihood: Likelihood
+
+    @abstractmethod
     def predict(self, inputs: Any) -> Prediction: ...
+
+    @abstractmethod
+    def stored(self) -> storage.Stored:
+        """What `save` writes."""
+
+    def save(self, folder: str | Path) -> None:
+        storage.write(Path(folder) / storage.PREDICTOR_FILE, *self.stored())

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PREDICTOR_FILE = "predictor.npz"
 _HEADER = "__header__"
 
@@ -27,6 +27,15 @@ class Stored(NamedTuple):
         """The arrays saved as `name/KEY`, by key."""
         prefix = f"{name}/"
         return {k.removeprefix(prefix): v for k, v in self.arrays.items() if k.startswith(prefix)}
+
+    @classmethod
+    def nesting(cls, header: Mapping[str, Any], parts: Mapping[str, "Stored"]) -> "Stored":
+        """Several results as one file, so that they are written together or not at all."""
+        arrays = {f"{name}/{k}": v for name, part in parts.items() for k, v in part.arrays.items()}
+        return cls({**header, "parts": {name: part.header for name, part in parts.items()}}, arrays)
+
+    def part(self, name: str) -> "Stored":
+        return Stored(self.header["parts"][name], self.group(name))
 
 
 @contextmanager
@@ -53,6 +62,10 @@ def write(path: Path, header: Mapping[str, Any], arrays: Mapping[str, Array]) ->
     contents: dict[str, Any] = {_HEADER: np.array(text), **arrays}
     with atomic(path) as scratch, scratch.open("wb") as file:
         np.savez(file, **contents)
+
+
+def read_header(path: Path) -> dict[str, Any]:
+    return read(path, only=_HEADER).header
 
 
 def read(path: Path, only: str = "") -> Stored:

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from sigmahat.core.likelihoods import Likelihood, make_likelihood, unit_rows
 from sigmahat.core.modes import differentiating
 from sigmahat.core.network import trainable, working_copy
 from sigmahat.core.objective import Objective
-from sigmahat.core.prediction import Prediction
+from sigmahat.core.prediction import Prediction, Predictor
 from sigmahat.delta import saving
 from sigmahat.delta.budget import Budget
 from sigmahat.delta.covariance import Covariance
@@ -33,7 +32,7 @@ from sigmahat.delta.subnetwork import Subnetwork, choose_weights
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Delta:
+class Delta(Predictor):
     _network: Subnetwork
     likelihood: Likelihood
     _covariance: Covariance
@@ -85,6 +84,11 @@ class Delta:
         )
         fitted = fit_covariance(network, Examples(examples.inputs, targets), family, request)
         return cls(network, *fitted, request.budget)
+
+    @property
+    def model(self) -> nn.Module:
+        """The fit's own copy of the trained model."""
+        return self._network.module
 
     @property
     def estimator(self) -> str:
@@ -228,9 +232,9 @@ class Delta:
         jacobian = unit_rows if scale == "logit" else self.likelihood.mean_jacobian
         return Quantity(jacobian, columns.long())
 
-    def save(self, folder: str | Path) -> None:
+    def stored(self) -> storage.Stored:
         parts = (self._network, self.likelihood, self._covariance, self._objective)
-        storage.write(Path(folder) / storage.PREDICTOR_FILE, *saving.pack(*parts))
+        return storage.Stored(*saving.pack(*parts))
 
     @classmethod
     @differentiating()

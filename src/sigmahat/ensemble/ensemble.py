@@ -13,7 +13,7 @@ from sigmahat.core.examples import Examples, Inputs, as_examples, as_inputs
 from sigmahat.core.likelihoods import Gaussian, Heteroscedastic, Likelihood, make_likelihood
 from sigmahat.core.modes import differentiating
 from sigmahat.core.network import fingerprint, loose_tensors, working_copy
-from sigmahat.core.prediction import Prediction
+from sigmahat.core.prediction import Prediction, Predictor
 from sigmahat.ensemble import saving, tuning
 from sigmahat.ensemble.checkpoint import History, history_arrays, history_from
 from sigmahat.ensemble.fitting import CostListener, Factory, Workshop, recipe_from, roster
@@ -23,7 +23,7 @@ from sigmahat.ensemble.recipe import Recipe, require_count
 
 
 @dataclass(repr=False, eq=False)
-class Ensemble:
+class Ensemble(Predictor):
     networks: list[nn.Module]
     """The trained networks, in evaluation mode."""
     members: list[Member]
@@ -67,16 +67,20 @@ class Ensemble:
             roster(members, seed, population, resample, init),
         )
         workshop = Workshop.open(make_model, data, family, team[0], device)
-        rows, scale = len(workshop.examples), 1.0
+        rows = len(workshop.examples)
         self_tuning = isinstance(family, Heteroscedastic) and not resample
         self_tuning &= recipe.keys().isdisjoint(("l2", "steps", "epochs", "schedule"))
         if self_tuning:
             recipe = tuning.regression_recipe(rows, workshop.sample) | recipe
         if isinstance(recipe.get("l2"), str) and recipe["l2"] == "auto":
             draft = recipe_from(recipe | {"l2": 0.0}, rows, family)
-            tuned = tuning.cross_validate(workshop, draft, len(team), seed)
-            recipe["l2"], scale = tuned.l2, tuned.variance_scale if self_tuning else 1.0
+            recipe["l2"] = tuning.choose_l2(workshop, draft, len(team), seed)
         settings, path = recipe_from(recipe, rows, family), Path(checkpoint) if checkpoint else None
+        scale = (
+            tuning.choose_variance_scale(workshop, settings, len(team), seed)
+            if self_tuning
+            else 1.0
+        )
         networks, history = workshop.train(team, settings, on_progress, path)
         if path:
             path.unlink(missing_ok=True)
@@ -166,9 +170,6 @@ class Ensemble:
         return mixture(outputs, self.likelihood, int(resampled), dtype).widened(
             self.variance_scale**0.5
         )
-
-    def save(self, folder: str | Path) -> None:
-        storage.write(Path(folder) / storage.PREDICTOR_FILE, *self.stored())
 
     def stored(self) -> storage.Stored:
         if self.recipe is None and any(t.is_leaf for n in self.networks for t in loose_tensors(n)):

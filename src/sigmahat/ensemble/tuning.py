@@ -1,7 +1,9 @@
 """Settings chosen by cross-validation on the training rows: λ, and the scale of the variance."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain, islice, product
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
@@ -9,18 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sigmahat.core.likelihoods import normal_nll
+from sigmahat.core.likelihoods import Likelihood, normal_nll
 from sigmahat.ensemble.fitting import Workshop
 from sigmahat.ensemble.members import Member
 from sigmahat.ensemble.mixture import member_outputs, mixture
 from sigmahat.ensemble.recipe import Recipe
 
-PRECISIONS = (0.2, 2.0, 10.0, 40.0)
+PRECISIONS = (0.1, 1.0, 6.0, 20.0, 50.0)
 """Nλ: the penalty as the precision of a prior, which depends little on the number of rows."""
-FOLDS = 5
-PILOTS = 3
 _ENOUGH_HELD_OUT = 1000  # rows; larger sets need only some of the folds
-_COVERAGE = (0.935, 0.955)  # of 95% intervals. The final fit has more rows, and covers a bit more.
+_COVERAGE = (0.93, 0.945)  # of 95% intervals. The final fit has more rows, and covers a bit more.
 
 
 def regression_recipe(rows: int, network: nn.Module) -> dict[str, Any]:
@@ -41,11 +41,12 @@ class Pilot(Member):
     """A member that leaves out one fold of the rows."""
 
     fold: int
+    folds: int
     l2: float
 
     def held_out(self, count: int) -> Tensor:
         order = np.random.default_rng(self.seed % 2**64).permutation(count)
-        return torch.from_numpy(order[self.fold :: FOLDS])
+        return torch.from_numpy(order[self.fold :: self.folds])
 
     def rows(self, count: int) -> Tensor:
         return torch.ones(count).index_fill(0, self.held_out(count), 0).nonzero().flatten()
@@ -54,51 +55,64 @@ class Pilot(Member):
         return self.l2
 
 
-class Tuned(NamedTuple):
+class Trial(NamedTuple):
+    nll: float
     l2: float
     variance_scale: float
 
 
-def cross_validate(workshop: Workshop, recipe: Recipe, size: int, seed: int) -> Tuned:
-    """For an ensemble of `size`: the λ whose pilots have the lowest NLL on held-out rows."""
+def choose_l2(workshop: Workshop, recipe: Recipe, size: int, seed: int) -> float:
+    """For an ensemble of `size`. Pairs of networks rank the candidates well enough."""
+    candidates = [precision / len(workshop.examples) for precision in PRECISIONS]
+    return min(_cross_validate(workshop, recipe, candidates, 5, min(size, 2), seed)).l2
+
+
+def choose_variance_scale(workshop: Workshop, recipe: Recipe, size: int, seed: int) -> float:
+    """Smaller ensembles and fewer rows need wider bars, so these pilots resemble the real fit."""
+    return _cross_validate(workshop, recipe, [recipe.l2], 10, min(size, 10), seed)[0].variance_scale
+
+
+def _cross_validate(
+    workshop: Workshop,
+    recipe: Recipe,
+    candidates: Sequence[float],
+    folds: int,
+    size: int,
+    seed: int,
+) -> list[Trial]:
+    """Train an ensemble for each λ and fold, all in one pack, and score it on that fold."""
     examples, likelihood = workshop.examples, workshop.likelihood
-    teams = _pilots(len(examples), size, seed)
-    networks = iter(workshop.train([pilot for team in teams for pilot in team], recipe)[0])
-    seen: dict[float, list[tuple[Tensor, Tensor, Tensor]]] = {}
-    for team in teams:
-        held_out = examples[team[0].held_out(len(examples))]
-        outputs = member_outputs(team, [next(networks) for _ in team], held_out.inputs)
-        p = mixture(outputs, likelihood, 0, torch.float64)
-        seen.setdefault(team[0].l2, []).append((p.mean, p.total_std, held_out.targets.cpu()))
-    scores = {}
-    for l2, parts in seen.items():
-        mean, std, targets = (torch.cat(each) for each in zip(*parts, strict=True))
-        if likelihood.classifies:
-            scores[Tuned(l2, 1.0)] = likelihood.nll(likelihood.logits(mean), targets).mean()
-        else:
-            squares = (targets - mean).square()
-            variance = squares.mean(0) if likelihood.needs_noise else std.square()
-            scale = _variance_scale(squares / variance)
-            scores[Tuned(l2, scale)] = normal_nll(squares, scale * variance).mean()
-    return min(scores, key=lambda tuned: float(scores[tuned]))
-
-
-def _pilots(count: int, size: int, seed: int) -> list[list[Pilot]]:
-    """A small ensemble for each λ and fold. Across λ they share their initial weights."""
-    if count < 2 * FOLDS:
-        raise ValueError(f"{count} rows are too few to choose settings on. Give l2= and steps=.")
-    folds = min(FOLDS, math.ceil(FOLDS * _ENOUGH_HELD_OUT / count))
-    return [
-        [
-            Pilot(seed, "pilot", fold * PILOTS + i, False, False, fold, precision / count)
-            for i in range(min(size, PILOTS))
+    if len(examples) < 10:
+        raise ValueError(f"{len(examples)} rows are too few to choose settings on. Give l2.")
+    used = range(min(folds, math.ceil(folds * _ENOUGH_HELD_OUT / len(examples))))
+    teams = {
+        (l2, fold): [
+            Pilot(seed, "pilot", fold * size + i, False, False, fold, folds, l2)
+            for i in range(size)
         ]
-        for precision in PRECISIONS
-        for fold in range(folds)
+        for l2, fold in product(candidates, used)
+    }
+    networks = iter(workshop.train([*chain(*teams.values())], recipe)[0])
+    seen: dict[float, list[tuple[Tensor, Tensor, Tensor]]] = {l2: [] for l2 in candidates}
+    for (l2, _), team in teams.items():
+        held_out = examples[team[0].held_out(len(examples))]
+        outputs = member_outputs(team, [*islice(networks, size)], held_out.inputs)
+        p = mixture(outputs, likelihood, 0, torch.float64)
+        seen[l2].append((p.mean, p.total_std, held_out.targets.cpu()))
+    return [
+        _score(l2, likelihood, *map(torch.cat, zip(*parts, strict=True)))
+        for l2, parts in seen.items()
     ]
 
 
-def _variance_scale(squared_z: Tensor) -> float:
-    """The likeliest factor of those with the right coverage, which one outlier can't double."""
-    low, high = np.quantile(squared_z.numpy(), _COVERAGE) / NormalDist().inv_cdf(0.975) ** 2
-    return max(float(np.clip(squared_z.mean().item(), low, high)), 1e-12)
+def _score(l2: float, likelihood: Likelihood, *predicted: Tensor) -> Trial:
+    mean, std, targets = predicted
+    if likelihood.classifies:
+        return Trial(float(likelihood.nll(likelihood.logits(mean), targets).mean()), l2, 1.0)
+    squares = (targets - mean).square()
+    variance = squares.mean(0) if likelihood.needs_noise else std.square()
+    # The likeliest factor of those with the right coverage, which one outlier can't double.
+    ratios = (squares / variance).numpy()
+    low, high = np.quantile(ratios, _COVERAGE) / NormalDist().inv_cdf(0.975) ** 2
+    scale = max(float(np.clip(ratios.mean(), low, high)), 1e-12)
+    return Trial(float(normal_nll(squares, scale * variance).mean()), l2, scale)

@@ -1,1 +1,1 @@
-"""Comparisons between methods."""
+"""Comparisons between methods, their quality, and calibration."""

@@ -1,9 +1,11 @@
 """How well one method's error bars predict another's."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from sigmahat.core.spread import RunningSpread
 from sigmahat.core.storage import Array
 
 
@@ -30,6 +32,35 @@ def compare(first: Any, second: Any) -> Comparison:
     with np.errstate(invalid="ignore"):
         slope, r2 = xy / xx, xy**2 / (xx * yy)
     return Comparison(float(r2), float(slope), float(y.mean() - slope * x.mean()))
+
+
+class Ceiling:
+    """The R² that a perfect estimate would reach against a bootstrap's noisy σ.
+
+    Disjoint halves of the replicates correlate by r, and the whole, with k times their degrees of
+    freedom, is as reliable as kr / (1 + (k − 1)r) (Spearman and Brown). Replicates arrive one at
+    a time, and are halved in four ways.
+    """
+
+    def __init__(self) -> None:
+        self._halves = [(RunningSpread(), RunningSpread()) for _ in range(4)]
+        self._count = 0
+
+    def add(self, means: Array) -> None:
+        pair, side = divmod(self._count, 2)
+        for way, halves in enumerate(self._halves):
+            halves[side ^ (pair & way).bit_count() % 2].add(means)
+        self._count += 1
+
+    @property
+    def r2(self) -> float:
+        """NaN below four replicates."""
+        if self._count < 4:
+            return math.nan
+        fits = (compare(a.std(ddof=1), b.std(ddof=1)) for a, b in self._halves)
+        r = np.mean([fit.r2**0.5 * (fit.slope > 0) for fit in fits])
+        k = (self._count - 1) / (self._count / 2 - 1)
+        return float(k * r / (1 + (k - 1) * r))
 
 
 def _deviations(result: Any) -> Array:

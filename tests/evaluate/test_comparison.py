@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sigmahat as sh
+from sigmahat.evaluate.comparison import Ceiling
 
 
 @given(st.integers(0, 999), st.floats(-3, 3), st.floats(1e-6, 1e3))
@@ -23,3 +24,13 @@ def test_unlike_shapes_are_refused_and_constant_error_bars_give_nan():
     with pytest.raises(ValueError, match="same inputs"):
         sh.compare(np.ones((3, 1)), np.ones((3, 2)))
     assert math.isnan(sh.compare(np.arange(3), np.zeros(3)).r2)
+
+
+@pytest.mark.parametrize("replicates", [10, 40])
+def test_the_ceiling_is_the_r2_of_the_true_deviations(replicates):
+    generator, ceiling = np.random.default_rng(0), Ceiling()
+    true = generator.uniform(0.5, 1.5, 20_000)
+    draws = generator.normal(0, true, (replicates, len(true)))
+    for draw in draws:
+        ceiling.add(draw)
+    assert ceiling.r2 == pytest.approx(sh.compare(draws.std(0, ddof=1), true).r2, abs=0.04)

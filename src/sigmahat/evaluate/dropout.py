@@ -1,0 +1,51 @@
+"""MC dropout, as a baseline: any model, with dropout in front of its later dense layers."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sigmahat.core.dead_units import streamlined
+from sigmahat.core.examples import as_inputs
+from sigmahat.core.network import duplicate, outputs_for
+from sigmahat.core.prediction import Prediction
+from sigmahat.ensemble.ensemble import Ensemble
+from sigmahat.ensemble.fitting import Factory
+from sigmahat.ensemble.members import seeded
+from sigmahat.ensemble.mixture import mixture
+
+RATE, SAMPLES = 0.1, 20
+
+
+def with_dropout(make_model: Factory) -> Factory:
+    """The state dict stays that of the model without it."""
+    return lambda: _hooked(make_model(), always=False)
+
+
+@dataclass(frozen=True)
+class MonteCarloDropout:
+    trained: Ensemble
+    """One network, trained `with_dropout`."""
+
+    def predict(self, inputs: Any) -> Prediction:
+        inputs, plain = as_inputs(inputs), self.trained.networks[0]
+        network = _hooked(duplicate(streamlined(plain, inputs)), always=True)
+        weight = next(network.parameters())
+        with seeded(0, weight.device):
+            draws = (outputs_for(network, inputs).double() for _ in range(SAMPLES))
+            return mixture(draws, self.trained.likelihood, 0, weight.dtype)
+
+
+def _hooked(model: nn.Module, always: bool) -> nn.Module:
+    owners = [layer for layer in model.modules() if list(layer.parameters(recurse=False))]
+    for layer in [each for each in owners[1:] if isinstance(each, nn.Linear)] or owners[-1:]:
+        layer.register_forward_pre_hook(partial(_drop, always))
+    return model
+
+
+def _drop(always: bool, layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    if not (inputs and isinstance(inputs[0], Tensor) and inputs[0].is_floating_point()):
+        return None
+    return torch.dropout(inputs[0], RATE, always or layer.training), *inputs[1:]

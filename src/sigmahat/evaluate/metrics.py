@@ -1,0 +1,140 @@
+"""How good a prediction and its error bars are, given the true targets."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.stats import norm
+from sklearn.calibration import calibration_curve
+from sklearn.metrics import roc_auc_score, roc_curve, root_mean_squared_error
+from torch import Tensor
+from torchmetrics.functional.classification import multiclass_calibration_error
+
+from sigmahat.core.examples import as_examples
+from sigmahat.core.likelihoods import Likelihood
+from sigmahat.core.prediction import Prediction, Predictor
+from sigmahat.core.storage import Array
+from sigmahat.evaluate.calibration import CalibratedPrediction
+
+LEVEL = 0.95
+BINS = 15
+Curve = tuple[Array, Array]
+
+
+def quality(predictor: Predictor, data: Any) -> dict[str, float]:
+    """The scores of any predictor on `data` that it has not seen."""
+    examples = as_examples(data)
+    return scores(predictor.predict(examples.inputs), examples.targets, predictor.likelihood)
+
+
+def scores(p: Prediction, targets: Tensor, likelihood: Likelihood) -> dict[str, float]:
+    """With several targets or labels, means over them."""
+    targets = likelihood.targets_for(targets.cpu(), p.mean)
+    values = (
+        _classification(p, targets, likelihood)
+        if likelihood.classifies
+        else _regression(p, targets)
+    )
+    if isinstance(p, CalibratedPrediction):
+        values |= _conformal(p, targets)
+    return {name: float(value) for name, value in values.items()}
+
+
+def curves(p: Prediction, targets: Tensor, likelihood: Likelihood) -> dict[str, Curve]:
+    targets = likelihood.targets_for(targets.cpu(), p.mean)
+    if not likelihood.classifies:
+        levels, z = np.linspace(0.05, 0.95, 19), ((targets - p.mean) / p.total_std).abs().numpy()
+        return {
+            "calibration": (levels, np.array([(z <= norm.ppf(0.5 + a / 2)).mean() for a in levels]))
+        }
+    confidence, guess = likelihood.by_class(p.mean).double().max(-1)
+    right = (guess == targets.round()).flatten().numpy()
+    accuracy, stated = calibration_curve(
+        right, confidence.flatten().numpy(), pos_label=True, n_bins=10, strategy="quantile"
+    )
+    risks = _risks(p, targets, likelihood)
+    kept = np.unique(np.ceil(np.linspace(0.02, 1, 50) * len(risks)).astype(int))
+    return {
+        "reliability": (stated, accuracy),
+        "risk_coverage": (kept / len(risks), risks[kept - 1]),
+    }
+
+
+def doubt(p: Prediction, likelihood: Likelihood) -> Tensor:
+    """The uncertainty score [n]. A lone network has none, and goes by its entropy or its noise."""
+    return p.score if p.epistemic_std.any() else total_doubt(p, likelihood)
+
+
+def total_doubt(p: Prediction, likelihood: Likelihood) -> Tensor:
+    return likelihood.entropy(p.mean.double()) if likelihood.classifies else p.total_std.norm(dim=1)
+
+
+def detection(familiar: Tensor, unfamiliar: Tensor) -> dict[str, float]:
+    """How well doubt tells them apart. `fpr95` is the share of unfamiliar inputs let through by
+    the threshold that accepts 95% of the familiar ones."""
+    known = np.arange(len(familiar) + len(unfamiliar)) < len(familiar)
+    trust = -torch.cat([familiar, unfamiliar]).numpy()
+    false, true, _ = roc_curve(known, trust, drop_intermediate=False)
+    return {"auroc": float(roc_auc_score(known, trust)), "fpr95": float(false[true >= 0.95][0])}
+
+
+def _classification(p: Prediction, targets: Tensor, likelihood: Likelihood) -> dict[str, Any]:
+    mean = p.mean.double()
+    classes, labels = likelihood.by_class(mean).flatten(0, -2), targets.round().long().flatten()
+    wrong = _errors(p, targets, likelihood) > 0
+    values = {
+        "accuracy": (classes.argmax(1) == labels).double().mean(),
+        "nll": likelihood.nll(likelihood.logits(p.mean), targets).sum() / len(labels),
+        "brier": (classes - torch.eye(classes.shape[1])[labels]).square().sum(1).mean(),
+        "ece": multiclass_calibration_error(classes.clamp(0, 1), labels, classes.shape[1], BINS),
+        "aurc": _risks(p, targets, likelihood).mean(),
+        "entropy": likelihood.entropy(mean).mean(),
+    }
+    if p.epistemic_std.any():
+        values["mutual_information"] = _information(p, likelihood).mean()
+        groups = {"score_right": p.score[~wrong], "score_wrong": p.score[wrong]}
+        values |= {name: score.mean() for name, score in groups.items() if len(score)}
+    return values
+
+
+def _errors(p: Prediction, targets: Tensor, likelihood: Likelihood) -> Tensor:
+    """The share of each example's labels that are wrong."""
+    wrong = likelihood.by_class(p.mean).argmax(-1) != targets.round()
+    return wrong.view(len(wrong), -1).double().mean(1)
+
+
+def _risks(p: Prediction, targets: Tensor, likelihood: Likelihood) -> Array:
+    """The error rate among the 1, 2, … n least doubted examples."""
+    errors = _errors(p, targets, likelihood)[doubt(p, likelihood).argsort(stable=True)].numpy()
+    return errors.cumsum() / np.arange(1, len(errors) + 1)
+
+
+def _information(p: Prediction, likelihood: Likelihood) -> Tensor:
+    """Without members to take it from, to second order in σ: Σ σ² / 2p, at most the entropy."""
+    if p.information is not None:
+        return p.information
+    classes = likelihood.by_class(p.mean.double()).clamp_min(1e-30)
+    variance = p.epistemic_std.double().square().view(*p.mean.shape, *[1] * (classes.ndim - 2))
+    return (variance / classes / 2).flatten(1).sum(1).minimum(likelihood.entropy(p.mean.double()))
+
+
+def _regression(p: Prediction, targets: Tensor) -> dict[str, Any]:
+    y, mean, std = (each.double().numpy() for each in (targets, p.mean, p.total_std))
+    z, reach = (y - mean) / std, norm.ppf(0.5 + LEVEL / 2)
+    return {
+        "rmse": root_mean_squared_error(y, mean),
+        "nll": -norm.logpdf(y, mean, std).mean(),
+        "crps": (std * (z * (2 * norm.cdf(z) - 1) + 2 * norm.pdf(z) - np.pi**-0.5)).mean(),
+        "coverage": (np.abs(z) <= reach).mean(),
+        "width": 2 * reach * std.mean(),
+    }
+
+
+def _conformal(p: CalibratedPrediction, targets: Tensor) -> dict[str, Any]:
+    if p.sets is not None:
+        inside, size = p.sets.gather(-1, targets.round().long()[..., None]), p.sets.sum(-1)
+    else:
+        assert p.lower is not None
+        assert p.upper is not None
+        inside, size = (p.lower <= targets) & (targets <= p.upper), p.upper - p.lower
+    return {"conformal_coverage": inside.double().mean(), "conformal_size": size.double().mean()}
