@@ -1,5 +1,5 @@
 import argparse
-import os
+import shutil
 
 import pytest
 import torch
@@ -15,18 +15,18 @@ def make(width=3):
     return model
 
 
-class MakesFolder:
+class WritesFile:
     def __init__(self, path):
         self.path = path
 
     def __reduce__(self):
-        return os.mkdir, (str(self.path),)
+        return shutil.copy, (__file__, str(self.path))
 
 
 def checkpoint(model, path):
     """As Lightning writes one, with objects among its hyperparameters."""
     state = {f"net.{name}": value for name, value in model.state_dict().items()}
-    settings = {"args": argparse.Namespace(rate=0.1), "hook": MakesFolder(path.with_name("ran"))}
+    settings = {"args": argparse.Namespace(rate=0.1), "hook": WritesFile(path.with_name("ran"))}
     state["loss.weight"] = torch.ones(3)
     torch.save({"epoch": 3, "state_dict": state, "hyper_parameters": settings}, path)
 
