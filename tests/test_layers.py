@@ -9,7 +9,18 @@ import pytest
 
 import sigmahat
 
-ORDER = ["core", "delta", "ensemble", "evaluate", "data", "models", "serving", "report", "pipeline"]
+ORDER = [
+    "core",
+    "delta",
+    "ensemble",
+    "evaluate",
+    "loading",
+    "data",
+    "models",
+    "serving",
+    "report",
+    "pipeline",
+]
 PACKAGE = Path(sigmahat.__file__).parent
 
 

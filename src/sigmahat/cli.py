@@ -15,6 +15,7 @@ _READING = {
     "sheet": "the sheet of a workbook",
     "encoding": "of a text file, such as cp1252",
 }
+_CHOICES = {"decimal": (".", ","), "dates": ("day-first", "month-first")}
 _SPLITTING = {
     "test": "a second table or folder to test on",
     "group": "a column whose groups are never split",
@@ -36,7 +37,7 @@ def main() -> None:
         _become("snakemake", "--snakefile", str(_snakefile()), *sys.argv[2:])
     options = {k: v for k, v in vars(parser.parse_args()).items() if v is not None}
     command = options.pop("command")
-    handlers: dict[str, Callable[..., None]] = {"init": _init, "ui": _serve_ui}
+    handlers: dict[str, Callable[..., None]] = {"init": _init, "predict": _predict, "ui": _serve_ui}
     try:
         handlers[command](**options)
     except (ValueError, OSError, MemoryError) as error:
@@ -63,6 +64,17 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser(
         "run", add_help=False, help="run a study in this folder; takes Snakemake's options"
     )
+    predict = commands.add_parser("predict", help="predict with error bars for new data")
+    predict.add_argument(
+        "folder", metavar="PREDICTOR", type=Path, help="such as results/NAME/predictors/delta"
+    )
+    predict.add_argument(
+        "data", metavar="DATA", type=Path, help="a table, an .npz, an image or a folder of them"
+    )
+    predict.add_argument(
+        "--out", metavar="FILE", type=Path, required=True, help=".csv, .tsv, .xlsx or .parquet"
+    )
+    _add_reading_options(predict)
     ui = commands.add_parser("ui", help="browse this folder's runs in MLflow, on 127.0.0.1")
     ui.add_argument("--port", type=int, default=5000, help="default: %(default)s")
     return parser
@@ -74,13 +86,20 @@ def _add_reading_options(parser: argparse.ArgumentParser) -> None:
         "--missing", nargs="+", action="extend", metavar="VALUE", help="values that mean missing"
     )
     for name, text in _READING.items():
-        group.add_argument(f"--{name}", help=text, type=int if name == "header" else str)
+        kind = int if name == "header" else str
+        group.add_argument(f"--{name}", help=text, type=kind, choices=_CHOICES.get(name))
 
 
 def _init(name: str | None = None, likelihood: str | None = None, **data: Any) -> None:
     from sigmahat.pipeline.starter import start_study  # not needed for --help
 
     start_study(data, name, likelihood)
+
+
+def _predict(folder: Path, data: Path, out: Path, **reading: Any) -> None:
+    from sigmahat.serving.exported import open_predictor
+
+    print(*open_predictor(folder).predict_to(out, data, **reading), sep="\n", file=sys.stderr)
 
 
 def _snakefile() -> Path:

@@ -48,7 +48,7 @@ def test_the_model_suits_the_images(tmp_path, init, side, model):
     [
         (["t.csv"], "--target. t.csv has: id, sold"),
         (["t.csv", "--target", "price", "--name", "../up"], "names a folder"),
-        (["t.csv", "--target", "price", "--dates", "us"], "day-first"),
+        (["t.csv", "--target", "price", "--image-size", "9"], "does not apply"),
         (["gone.csv", "--target", "price"], "does not exist"),
     ],
 )

@@ -20,7 +20,7 @@ def checksums(source: str) -> list[str]:
     if source not in PUBLISHED:
         return [source]
     published = PUBLISHED[source]
-    return [_md5(p) if p.is_file() else published.files[p.name] for p in published.paths()]
+    return [md5(p) if p.is_file() else published.files[p.name] for p in published.paths()]
 
 
 def files_under(folder: Path) -> list[str]:
@@ -41,7 +41,7 @@ def _contents(path: Path) -> str:
     memo = user_cache_path("sigmahat") / "checksums" / _digest(root, names, states)
     if memo.is_file():
         return memo.read_text()
-    checksum = _digest(names, [_md5(Path(root + name)) for name in names])
+    checksum = _digest(names, [md5(Path(root + name)) for name in names])
     if len(names) > _QUICK_FILES or sum(state[0] for state in states) > _QUICK_BYTES:
         with suppress(OSError):
             write_text(memo, checksum)
@@ -52,6 +52,6 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 
-def _md5(path: Path) -> str:
+def md5(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()

@@ -33,7 +33,12 @@ def table_parts(path: Path, settings: Settings, wanted: Sequence[str]) -> Iterat
             progress.update(len(part.cells))
 
 
-def text_frame(columns: Iterable[tuple[str, Any]], index: Sequence[int]) -> pd.DataFrame:
+def table_of_frame(frame: pd.DataFrame) -> Table:
+    texts = ((str(name).strip(), pa.array(values.astype("str"))) for name, values in frame.items())
+    return Table("The input", _text_frame(texts, range(1, len(frame) + 1)), "row")
+
+
+def _text_frame(columns: Iterable[tuple[str, Any]], index: Sequence[int]) -> pd.DataFrame:
     """From Arrow arrays of any plain type."""
     texts = {}
     for name, values in columns:
@@ -102,7 +107,7 @@ def _parquet(path: Path, settings: Settings, wanted: Sequence[str]) -> Iterator[
             for batch in file.iter_batches(max(1, _PART_CELLS // len(names))):
                 columns = zip((name.strip() for name in names), batch.columns, strict=True)
                 kept = (each for each in columns if each[0] not in settings.drop)
-                yield Table(str(path), text_frame(kept, range(first, first + len(batch))), "row")
+                yield Table(str(path), _text_frame(kept, range(first, first + len(batch))), "row")
                 first += len(batch)
     except pa.ArrowException as error:
         raise ValueError(f"{path} is damaged or is not a Parquet file ({error}).") from error
@@ -141,5 +146,5 @@ def _parts(
         if line is None:
             return
         columns = (pa.array(flat[at::width], pa.string()) for at in range(width))
-        frame = text_frame(zip(names, columns, strict=True), lines)
+        frame = _text_frame(zip(names, columns, strict=True), lines)
         yield replace(blank, cells=frame[(frame != "").any(axis=1)], skipped=skipped)

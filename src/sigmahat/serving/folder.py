@@ -1,0 +1,77 @@
+"""An exported predictor's folder: a manifest, and the files that it vouches for."""
+
+import json
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from sigmahat.core.storage import PREDICTOR_FILE
+from sigmahat.data.checksums import files_under, md5
+
+FORMAT_VERSION = 1
+MANIFEST, NETWORK, CODE = "sigmahat.json", "network.safetensors", "model"
+
+
+@contextmanager
+def replacing(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder that takes the place of `folder` once it is completely written."""
+    scratch, old = (folder.with_name(f".{uuid.uuid4().hex}.{folder.name}") for _ in range(2))
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch
+        if folder.exists():
+            folder.rename(old)
+        scratch.rename(folder)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        shutil.rmtree(old, ignore_errors=True)
+
+
+def write_manifest(folder: Path, description: Mapping[str, Any]) -> None:
+    files = {name: md5(folder / name) for name in files_under(folder)}
+    manifest = {"format": FORMAT_VERSION, **description, "files": files}
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """After checking that every file is as it was exported."""
+    if not (folder / MANIFEST).is_file():
+        raise ValueError(_why_no_predictor(folder))
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        newer = manifest["format"] > FORMAT_VERSION
+        files = {} if newer else dict(manifest["files"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise damaged(folder, f"{MANIFEST} is cut short or is not sigmahat's") from error
+    if newer:
+        raise ValueError(
+            f"{folder} has format {manifest['format']}, and this sigmahat reads up to "
+            f"{FORMAT_VERSION}. Upgrade sigmahat."
+        )
+    for name, checksum in files.items():
+        if not (folder / name).is_file():
+            raise damaged(folder, f"{name} is missing")
+        if md5(folder / name) != checksum:
+            raise damaged(folder, f"{name} is cut short or has been changed")
+    return manifest
+
+
+def damaged(folder: Path, reason: str) -> ValueError:
+    return ValueError(
+        f"The predictor {folder} is damaged: {reason}. Copy it again, or delete it and run its "
+        "study again."
+    )
+
+
+def _why_no_predictor(folder: Path) -> str:
+    if not folder.exists():
+        return f"{folder} does not exist. A study's predictors are in results/NAME/predictors."
+    if inside := sorted(str(path.parent) for path in folder.glob(f"*/{MANIFEST}")):
+        return f"{folder} holds several predictors. Choose one: {', '.join(inside)}."
+    problem = f"{folder} is not a predictor that sigmahat exported: it has no {MANIFEST}."
+    if (folder / PREDICTOR_FILE).is_file():
+        return f"{problem} If save() wrote it, open it in Python with sigmahat.load(folder, model)."
+    return problem

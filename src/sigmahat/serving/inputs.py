@@ -1,0 +1,165 @@
+"""New data for a predictor, a part at a time: from a table, images or arrays."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from sigmahat.core.choices import unknown
+from sigmahat.core.storage import Array
+from sigmahat.data import images
+from sigmahat.data.arrays import checked_numbers, load_npz
+from sigmahat.data.encoder import Encoder
+from sigmahat.data.settings import Settings
+from sigmahat.data.tables.features import feature_matrix
+from sigmahat.data.tables.files import table_parts
+from sigmahat.data.tables.table import Table
+from sigmahat.data.tables.values import Values
+
+_PART_VALUES = 2_000_000
+
+
+class Batch(NamedTuple):
+    inputs: Array
+    """Ready for the network."""
+    copied: pd.DataFrame
+    """Columns that go into the output as they are."""
+    notes: Array | None = None
+    """For each row, what the network could not make use of."""
+
+
+class Inputs:
+    """Reads one source, and counts what the user should hear about."""
+
+    def __init__(self, encoder: Encoder, **reading: Any) -> None:
+        self._encoder, self._counts = encoder, Counter[str]()
+        missing = [*encoder.reading.get("missing", ()), *reading.get("missing", ())]
+        self._settings = replace(Settings(**reading), missing=missing)
+        self._values = Values(self._settings, encoder.reading.get("dates"))
+        self._columns = [column for column in encoder.columns if column.is_input]
+        self._step = max(1, _PART_VALUES // int(np.prod(encoder.input_shape)))
+        self._examples: dict[str, str] = {}
+
+    @property
+    def notices(self) -> list[str]:
+        return [
+            f"{what}: {count:,}, such as {self._examples[what]}."
+            for what, count in self._counts.items()
+        ]
+
+    def of_path(self, path: Path) -> Iterator[Batch]:
+        if not path.exists():
+            raise FileNotFoundError(f"{path} does not exist in {Path.cwd()}.")
+        if path.is_dir():
+            names, others = images.list_images(path)
+            self._count("Files left out that are not images", others)
+            yield from self.of_images([path / name for name in names], names)
+        elif path.suffix.lower() in images.SUFFIXES:
+            yield from self.of_images([path], [path.name])
+        elif path.suffix.lower() == ".npz":
+            arrays = load_npz(path)
+            if not {"x", "x_test"} & set(arrays):
+                raise ValueError(f"{path} must hold the inputs as x, or as x_test.")
+            yield from self.of_array(arrays.get("x", arrays.get("x_test")), path)
+        elif path.suffix.lower() == ".npy":
+            yield from self.of_array(np.load(path, mmap_mode="r", allow_pickle=False), path)
+        else:
+            for table in table_parts(path, self._settings, [c.name for c in self._columns]):
+                yield from self.of_table(table)
+
+    def of_images(self, files: Sequence[Any], names: Sequence[str] | None) -> Iterator[Batch]:
+        if not takes_images(self._encoder):
+            raise self._wrong_kind("images")
+        for at in range(0, len(files), self._step):
+            pixels = images.read_pixels(files[at : at + self._step], self._encoder.input_shape)
+            copied = pd.DataFrame({"file": names[at : at + self._step]} if names else {})
+            yield Batch(self._encoder.inputs(pixels), copied)
+
+    def of_array(self, array: Any, origin: object) -> Iterator[Batch]:
+        encoder, array = self._encoder, checked_numbers(np.asarray(array), "x", origin)
+        array = array[:, None] if array.ndim == 1 and encoder.input_shape == (1,) else array
+        if encoder.reading or array.shape[1:] != encoder.input_shape:
+            raise self._wrong_kind(f"an array of shape {list(array.shape)}")
+        if encoder.divisor == 255 and array.dtype.kind == "f" and array.max() <= 1:
+            raise ValueError(
+                f"{origin} must hold pixels from 0 to 255, as in training, not 0 to 1."
+            )
+        for at in range(0, len(array), self._step):
+            yield Batch(encoder.inputs(array[at : at + self._step]), pd.DataFrame())
+
+    def of_table(self, table: Table) -> Iterator[Batch]:
+        if not self._columns:
+            raise self._wrong_kind("a table")
+        self._count("Lines of one cell left out", [f"line {line}" for line in table.skipped])
+        found = {c.name: self._require(table, c.name) for c in self._columns}
+        values = pd.DataFrame(
+            {c.name: self._values.read(table, found[c.name], c.kind) for c in self._columns}
+        )
+        notes = pd.Series("", values.index)
+        for column in self._columns:
+            cells, gaps = table.cells[found[column.name]], values[column.name].isna()
+            if not column.flags_missing and gaps.any():
+                notes[gaps] += f"; missing {column.name}"
+                places = f"{table.unit} " + cells.index[gaps].astype(str)
+                self._count(f"Rows without {column.name!r}, which training always had", places)
+            if column.kind == "category":
+                new = ~gaps & ~values[column.name].isin(column.categories)
+                notes[new] += f"; unseen {column.name}"
+                self._count(
+                    f"Rows with an unseen category of {column.name!r}", cells[new].map(repr)
+                )
+        copied, notes = table.cells[self._copied(table)], notes.str.removeprefix("; ").to_numpy()
+        for part in (slice(at, at + self._step) for at in range(0, len(values), self._step)):
+            inputs = self._encoder.inputs(feature_matrix(self._columns, values.iloc[part]))
+            yield Batch(inputs, copied.iloc[part].reset_index(drop=True), notes[part])
+
+    def _require(self, table: Table, name: str) -> str:
+        trained = [*self._encoder.target_names, *(column.name for column in self._encoder.columns)]
+        if name.isdigit() and all(each.isdigit() for each in (*trained, *table.cells)):
+            # Without names, columns go by position: with the targets among them, or without.
+            places = sorted(map(int, trained))
+            others = [place for place in places if str(place) not in self._encoder.target_names]
+            if table.cells.shape[1] == len(others):
+                return table.cells.columns[others.index(int(name))]
+            if table.cells.shape[1] != len(places):
+                raise ValueError(
+                    f"{table.origin} has no header, so it needs the {len(others)} columns of the "
+                    f"training table, with or without its target, but has {table.cells.shape[1]}."
+                )
+        if (found := table.find(name)) is None:
+            absent = ", ".join(repr(c.name) for c in self._columns if not table.find(c.name))
+            spare = [each for each in table.cells if each not in trained] or list(table.cells)
+            hint = unknown("column", name, spare[:50]).split(".", 1)[1].partition(" Valid")[0]
+            raise ValueError(f"{table.origin} lacks {absent}, which the predictor needs.{hint}")
+        return found
+
+    def _copied(self, table: Table) -> list[str]:
+        """Identifiers, and columns that training never saw."""
+        used = [c.name for c in self._encoder.columns if c.kind != "identifier"]
+        known = set(map(table.find, [*used, *self._encoder.target_names]))
+        identifiers = {c.name for c in self._encoder.columns if c.kind == "identifier"}
+        named = (name for name in table.cells if not name.isdigit() or name in identifiers)
+        return [name for name in named if name not in known]
+
+    def _count(self, what: str, examples: Any) -> None:
+        if len(examples):
+            self._counts[what] += len(examples)
+            self._examples.setdefault(what, next(iter(examples)))
+
+    def _wrong_kind(self, given: str) -> ValueError:
+        encoder = self._encoder
+        wanted = f"arrays [n, {', '.join(map(str, encoder.input_shape))}]"
+        if encoder.reading:
+            wanted = f"a table with the columns {', '.join(c.name for c in self._columns)}"
+        return ValueError(
+            f"This predictor takes {'images, or ' if takes_images(encoder) else ''}{wanted}, not "
+            f"{given}."
+        )
+
+
+def takes_images(encoder: Encoder) -> bool:
+    return encoder.divisor == 255 and encoder.input_shape[:-2] in ((1,), (3,))
