@@ -34,7 +34,7 @@ _COLUMNS = {
 def main() -> None:
     parser = _parser()
     if parser.parse_known_args()[0].command == "run":
-        _become("snakemake", "--snakefile", str(_snakefile()), *sys.argv[2:])
+        _become("snakemake", "--snakefile", str(snakefile()), *sys.argv[2:])
     options = {k: v for k, v in vars(parser.parse_args()).items() if v is not None}
     command = options.pop("command")
     handlers: dict[str, Callable[..., None]] = {"init": _init, "predict": _predict, "ui": _serve_ui}
@@ -99,10 +99,10 @@ def _init(name: str | None = None, likelihood: str | None = None, **data: Any) -
 def _predict(folder: Path, data: Path, out: Path, **reading: Any) -> None:
     from sigmahat.serving.exported import open_predictor
 
-    print(*open_predictor(folder).predict_to(out, data, **reading), sep="\n", file=sys.stderr)
+    print(*open_predictor(folder).predict_to(data, out, **reading), sep="\n", file=sys.stderr)
 
 
-def _snakefile() -> Path:
+def snakefile() -> Path:
     """A wheel carries the workflow inside the package; a checkout has it at the top."""
     package = Path(__file__).parent
     return (

@@ -1,6 +1,7 @@
 """Exported predictors as MLflow models: each folder is one, and is logged as it stands."""
 
 import warnings
+from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -9,31 +10,31 @@ import numpy as np
 import pandas as pd
 
 from sigmahat.data.checksums import md5
-from sigmahat.data.encoder import Encoder
 from sigmahat.pipeline import store
-from sigmahat.serving.folder import MANIFEST
+from sigmahat.serving.exported import IMAGE_COLUMN, Exported
+from sigmahat.serving.folder import MANIFEST, replacing
+from sigmahat.serving.inputs import Batch, takes_images
 
 store.quiet_environment()
 
 from mlflow import MlflowClient, pyfunc  # noqa: E402
 from mlflow.models import ModelSignature  # noqa: E402
-from mlflow.types import ColSpec, Schema, TensorSpec  # noqa: E402
+from mlflow.types.schema import AnyType, ColSpec, Schema, TensorSpec  # noqa: E402
 
 _CONTENTS = "sigmahat.contents"
 
 
-def start_model(
-    folder: Path, encoder: Encoder, image_column: str | None, sample: pd.DataFrame
-) -> None:
-    """Write MLflow's files into an empty folder. `sample` has the columns of a prediction."""
-    outputs = [ColSpec("double" if sample[n].dtype == float else "string", n) for n in sample]
-    with warnings.catch_warnings(action="ignore"):  # it asks for an example, from the user's data
-        pyfunc.save_model(
-            folder,
-            loader_module="sigmahat.serving.pyfunc",
-            signature=ModelSignature(_inputs(encoder, image_column), Schema(outputs)),
-            pip_requirements=[f"sigmahat=={version('sigmahat')}"],
-        )
+def export(exported: Exported, folder: Path, code: Iterable[Path] = ()) -> None:
+    """Write a folder that both `sigmahat predict` and `mlflow models serve` take."""
+    with replacing(folder) as scratch:
+        with warnings.catch_warnings(action="ignore"):  # it asks for a row of the user's data
+            pyfunc.save_model(
+                scratch,
+                loader_module="sigmahat.serving.pyfunc",
+                signature=_signature(exported),
+                pip_requirements=[f"sigmahat=={version('sigmahat')}"],
+            )
+        exported.save(scratch, code)
 
 
 def log_models(client: MlflowClient, experiment: str, run: str, predictors: Path) -> None:
@@ -56,16 +57,21 @@ def _is_whole(client: MlflowClient, model: Any) -> bool:
     ]
 
 
-def _inputs(encoder: Encoder, image_column: str | None) -> Schema:
-    if image_column:
-        return Schema([ColSpec("binary", image_column)])
-    if not encoder.reading and all(name.isdigit() for name in encoder.feature_names):
-        kind = np.int64 if encoder.divisor is None else np.float32
-        return Schema([TensorSpec(np.dtype(kind), (-1, *encoder.input_shape))])
-    return Schema(
-        [
-            ColSpec("double" if c.kind == "number" else "string", c.name, required=c.is_input)
-            for c in encoder.columns
-            if c.is_input or c.kind == "identifier"
+def _signature(exported: Exported) -> ModelSignature:
+    encoder = exported.encoder
+    blank = encoder.divided(np.zeros((1, *encoder.input_shape)))
+    tabular = bool(encoder.reading) or not all(name.isdigit() for name in encoder.feature_names)
+    sample = exported.table(Batch(blank, pd.DataFrame(), np.array([""]) if tabular else None))
+    outputs = [
+        ColSpec("double" if sample[name].dtype == float else "string", name) for name in sample
+    ]
+    inputs: list[Any] = [TensorSpec(blank.dtype, (-1, *encoder.input_shape))]
+    if takes_images(encoder):
+        inputs = [ColSpec("binary", IMAGE_COLUMN)]
+    elif tabular:  # untyped, as MLflow would refuse whole numbers for a column of doubles
+        inputs = [
+            ColSpec(AnyType(), column.name, required=column.is_input)
+            for column in encoder.columns
+            if column.is_input or column.kind == "identifier"
         ]
-    )
+    return ModelSignature(Schema(inputs), Schema(list[Any](outputs)))

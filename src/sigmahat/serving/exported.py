@@ -51,12 +51,12 @@ class Exported:
         `reading` takes a config's settings for tables, such as `dates="day-first"`.
         """
         inputs = Inputs(self.encoder, **reading)
-        table = pd.concat(map(self._columns, self._batches(data, inputs)), ignore_index=True)
+        table = pd.concat(map(self.table, self._batches(data, inputs)), ignore_index=True)
         for notice in inputs.notices:
             warnings.warn(notice, stacklevel=2)
         return table.set_axis(data.index) if isinstance(data, pd.DataFrame) else table
 
-    def predict_to(self, out: Path, data: Path, **reading: Any) -> list[str]:
+    def predict_to(self, data: Path, out: Path, **reading: Any) -> list[str]:
         """Stream from one file to another, and return what the user should be told."""
         if out.exists() and data.exists() and out.samefile(data):
             raise ValueError(f"{out} is the input. Give --out another name.")
@@ -66,7 +66,7 @@ class Exported:
             nonlocal rows
             with progress_bar("Predicting", None, "rows") as progress:
                 for batch in inputs.of_path(data):
-                    yield self._columns(batch)
+                    yield self.table(batch)
                     rows += len(batch.inputs)
                     progress.update(len(batch.inputs))
 
@@ -106,7 +106,7 @@ class Exported:
             return inputs.of_images(files, None)
         return inputs.of_table(table_of_frame(data))
 
-    def _columns(self, batch: Batch) -> pd.DataFrame:
+    def table(self, batch: Batch) -> pd.DataFrame:
         p = self.predictor.predict(torch.from_numpy(np.ascontiguousarray(batch.inputs)))
         columns = named_columns(p, self.encoder, self.predictor.likelihood.classifies)
         if batch.notes is not None:

@@ -1,0 +1,216 @@
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from python_calamine import CalamineWorkbook
+from samples import houses, save_stripes
+
+import sigmahat as sh
+from sigmahat.cli import main
+from sigmahat.data.readers import read_splits
+from sigmahat.data.settings import Settings
+from sigmahat.data.tables import files
+from sigmahat.models.sources import model_factory
+from sigmahat.pipeline.mlflow_models import export
+from sigmahat.serving.exported import Exported, open_predictor
+
+NEW = houses(40, seed=1)
+
+
+def fitted(source, likelihood, model="mlp", method="delta", **settings):
+    splits = read_splits(str(source), likelihood, Settings(**settings))
+    described = {"source": model, "options": {}, "outputs": splits.outputs(likelihood)}
+    make, train = model_factory(**described, input_shape=splits.input_shape), splits.scaled("train")
+    common = {"likelihood": likelihood, "l2": 0.02}
+    predictor = sh.Ensemble.fit(make, train, members=2, steps=150, learning_rate=0.03, **common)
+    if method == "delta":
+        predictor = sh.Delta.fit(predictor.networks[0], train, rank=30, **common)
+    calibrated = sh.calibrate(predictor, splits.scaled("calibration"), 0.9)
+    return Exported(calibrated, splits.encoder, described), splits
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    path = tmp_path_factory.mktemp("houses") / "houses.csv"
+    houses(400).to_csv(path, index=False, date_format="%d/%m/%Y")
+    return path
+
+
+@pytest.fixture(scope="module")
+def folder(table):
+    export(fitted(table, "gaussian", target=["price"])[0], table.with_name("it's a predictor"))
+    return table.with_name("it's a predictor")
+
+
+@pytest.fixture
+def predict(folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def run(content, out="out.csv", *options, predictor=folder):
+        (tmp_path / "new.csv").write_text(content, encoding="utf-8")
+        arguments = ["predict", str(predictor), "new.csv", "--out", out, *options]
+        monkeypatch.setattr("sys.argv", ["sigmahat", *arguments])
+        main()
+        return capsys.readouterr().err
+
+    return run
+
+
+def test_predictions_are_in_the_users_units_and_order(predict, monkeypatch):
+    monkeypatch.setattr(files, "_PART_CELLS", 35)
+    new = NEW.assign(ref=[f"{n:03}" for n in range(40)]).iloc[:, ::-1].rename(columns=str.upper)
+    assert "Wrote 40 rows" in predict(new.to_csv(index=False, sep=";", decimal=","))
+    out = pd.read_csv("out.csv", dtype={"REF": str})
+    assert (out.ID.tolist(), out.REF[7]) == (NEW.id.tolist(), "007")
+    errors = (out.price_mean - NEW.price)[NEW["living area"].notna()]
+    assert errors.std() < 0.3 * NEW.price.std()
+    assert 0.4 < errors.std() / out.price_total_std.median() < 2
+    assert NEW.price.between(out.price_lower, out.price_upper).mean() > 0.75
+
+
+def test_the_export_predicts_what_the_study_did(table, tmp_path):
+    exported, splits = fitted(
+        table, "heteroscedastic", method="ensemble", target=["price"], test=str(table)
+    )
+    export(exported, tmp_path / "p")
+    out, p = (
+        open_predictor(tmp_path / "p").predict(table),
+        exported.predictor.predict(splits.x_test),
+    )
+    expected = p.epistemic_std[:, 0].numpy() * splits.encoder.target_scale
+    np.testing.assert_allclose(np.sort(out.price_epistemic_std), np.sort(expected), rtol=1e-4)
+
+
+def test_one_row_is_read_as_in_training(folder, predict):
+    predict("sold,living area,town\n01/02/2024,100.125,oslo \n")
+    row = {"sold": pd.Timestamp("2024-02-01"), "living area": 100.125, "town": "Oslo"}
+    direct = open_predictor(folder).predict(pd.DataFrame(row, index=["mine"]))
+    assert pd.read_csv("out.csv").price_mean[0] == pytest.approx(direct.price_mean["mine"])
+
+
+def test_what_training_never_saw_is_reported(predict):
+    new = NEW.assign(town=["Paris", "Paris", None, *NEW.town[3:]])
+    said = predict(new.to_csv(index=False))
+    assert "unseen category of 'town': 2, such as 'Paris'" in said
+    assert "without 'town', which training always had: 1, such as line 4" in said
+    notes = pd.read_csv("out.csv", keep_default_na=False).note
+    assert notes[1:4].tolist() == ["unseen town", "missing town", ""]
+
+
+@pytest.mark.parametrize(
+    ("content", "out", "message"),
+    [
+        (NEW.rename(columns={"town": "twon"}).to_csv(), "out.csv", "lacks 'town'.*'twon'"),
+        (NEW.to_csv(index=False) + "H,2024-01-01,large,Oslo,1", "out.csv", "line 42.*'large'"),
+        (NEW.to_csv(), "new.csv", "is the input"),
+        (NEW.to_csv(), "out.doc", "Valid choices: .csv"),
+    ],
+    ids=range(4),
+)
+def test_a_refusal_leaves_files_as_they_were(predict, tmp_path, monkeypatch, content, out, message):
+    monkeypatch.setattr(files, "_PART_CELLS", 35)
+    (tmp_path / "out.csv").write_text("earlier")
+    with pytest.raises(SystemExit, match=message):
+        predict(content, out)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {
+        "out.csv": "earlier",
+        "new.csv": content,
+    }
+
+
+def test_text_stays_text(predict):
+    ids = ["=1+1", "@SUM(A1)", "-2+3", "{=A1}", "-5", 'a,"b"\nc']
+    for out in ("out.csv", "out.xlsx", "out.parquet"):
+        predict(NEW[:6].assign(id=ids).to_csv(index=False), out)
+    assert pd.read_csv("out.csv").id.tolist() == [f"'{each}" for each in ids[:3]] + ids[3:]
+    rows = CalamineWorkbook.from_path("out.xlsx").get_sheet_by_index(0, load_merged_cells=False)
+    assert (
+        [row[0] for row in rows.to_python()[1:]]
+        == pd.read_parquet("out.parquet").id.tolist()
+        == ids
+    )
+
+
+def cut(path):
+    path.write_bytes(path.read_bytes()[:-20])
+
+
+@pytest.mark.parametrize(
+    ("file", "harm", "message"),
+    [
+        ("predictor.npz", cut, "predictor.npz is cut short"),
+        ("network.safetensors", lambda path: path.unlink(), "network.safetensors is missing"),
+        ("sigmahat.json", cut, "sigmahat.json is cut short"),
+        ("sigmahat.json", lambda path: path.unlink(), "sigmahat.load"),
+        ("sigmahat.json", lambda path: path.write_text(json.dumps({"format": 99})), "Upgrade"),
+    ],
+)
+def test_a_damaged_or_foreign_predictor_is_refused(folder, predict, tmp_path, file, harm, message):
+    harm(shutil.copytree(folder, tmp_path / "copy") / file)
+    with pytest.raises(SystemExit, match=message):
+        predict(NEW.to_csv(), predictor=tmp_path / "copy")
+
+
+@pytest.mark.parametrize("likelihood", ["categorical", "bernoulli"])
+def test_classes_have_their_names(tmp_path, likelihood):
+    def labelled(table):
+        return table.assign(price=np.where(table.price > 280_000, "dear", "cheap"))
+
+    labelled(houses(300)).to_csv(tmp_path / "t.csv", index=False)
+    out = fitted(tmp_path / "t.csv", likelihood, target=["price"])[0].predict(NEW)
+    assert (out.price_predicted == labelled(NEW).price).mean() > 0.8
+    assert ((out.price_probability_dear > 0.5) == (out.price_predicted == "dear")).all()
+    assert all(one in some for one, some in zip(out.price_predicted, out.price_set, strict=True))
+
+
+def test_a_table_without_a_header_goes_by_position(tmp_path):
+    x = np.random.default_rng(0).normal(size=(200, 3))
+    np.savetxt(tmp_path / "all.txt", np.column_stack([x.sum(1), x]))
+    np.savetxt(tmp_path / "inputs.txt", x)
+    np.savetxt(tmp_path / "few.txt", x[:, :2])
+    exported = fitted(tmp_path / "all.txt", "gaussian", target=["0"])[0]
+    pd.testing.assert_frame_equal(
+        *(exported.predict(tmp_path / f"{n}.txt") for n in ("all", "inputs"))
+    )
+    with pytest.raises(ValueError, match="needs the 3 columns"):
+        exported.predict(tmp_path / "few.txt")
+
+
+MODEL = """
+from torch import nn
+from parts import Bend
+
+def make(outputs):
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 8), Bend(), nn.Linear(8, outputs))
+"""
+
+
+def test_a_users_model_travels_with_its_predictor(tmp_path, monkeypatch):
+    home = tmp_path / "home"
+    save_stripes(tmp_path / "stripes", 40, side=8)
+    home.mkdir()
+    (home / "net.py").write_text(MODEL)
+    (home / "parts.py").write_text("from torch.nn import Tanh as Bend")
+    exported = fitted(tmp_path / "stripes", "categorical", f"{home}/net.py:make")[0]
+    export(exported, tmp_path / "p", list(home.glob("*.py")))
+    shutil.rmtree(home)
+    monkeypatch.setattr("parts.Bend", torch.nn.ReLU)  # another module of that name
+    out = open_predictor(tmp_path / "p").predict(tmp_path / "stripes")
+    pd.testing.assert_frame_equal(out, exported.predict(tmp_path / "stripes"))
+    assert (out.class_predicted == out.file.str.split("/").str[0]).all()
+    with pytest.raises(ValueError, match=r"takes images, or arrays \[n, 1, 8, 8\], not a table"):
+        exported.predict(NEW)
+
+
+def test_mlflow_opens_the_folder(folder, tmp_path):
+    from mlflow.pyfunc import load_model
+
+    new = NEW.assign(sold=NEW.sold.astype(str))
+    pd.testing.assert_frame_equal(
+        load_model(str(folder)).predict(new), open_predictor(folder).predict(new)
+    )
+    whole = new.dropna().astype({"living area": int}).drop(columns="id")
+    assert len(load_model(str(folder)).predict(whole)) == len(whole)
