@@ -33,3 +33,8 @@ def save_stripes(folder, count, side=20):
             Image.fromarray(pixels if name == "across" else pixels.T).save(
                 folder / name / f"{number}.png"
             )
+
+
+def read_in_small_parts(monkeypatch):
+    monkeypatch.setattr("sigmahat.data.tables.files._PART_CELLS", 1)
+    monkeypatch.setattr("sigmahat.data.tables.files._LEAST_ROWS", 7)

@@ -6,14 +6,13 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import houses
+from samples import houses, read_in_small_parts
 
 from sigmahat.data import limits
 from sigmahat.data.catalogue import PUBLISHED
 from sigmahat.data.readers import read_splits
 from sigmahat.data.settings import Settings
 from sigmahat.data.survey import survey
-from sigmahat.data.tables import files
 from sigmahat.data.tables.table import Table
 from sigmahat.data.tables.values import Values
 
@@ -69,6 +68,8 @@ SPELLINGS = {
     "month names": HOUSES.to_csv(index=False, date_format="%b %d, %Y"),
     "money": HOUSES.assign(price=HOUSES.price.map("${:,}".format)).to_csv(index=False),
     "label case": CLEAN.replace("Oslo", "OSLO ", 5),
+    "spaces and decimal commas": HOUSES.to_csv(index=False, sep=" ", decimal=",", na_rep="NA"),
+    "other separators in text": CLEAN.replace("\nH", "\nH;|"),
     "pandas index": HOUSES.to_csv(),
 }
 
@@ -80,7 +81,7 @@ def test_another_spelling_gives_the_same_result(tmp_path, spelling):
 
 def test_workbooks_parquet_and_small_parts_give_the_same_result(tmp_path, monkeypatch):
     clean = read(tmp_path, CLEAN)
-    monkeypatch.setattr(files, "_PART_CELLS", 35)
+    read_in_small_parts(monkeypatch)
     HOUSES.to_parquet(tmp_path / "t.parquet")
     with pd.ExcelWriter(tmp_path / "t.xlsx") as book:
         pd.DataFrame({"About": ["Made up"]}).to_excel(book, sheet_name="notes")
@@ -136,6 +137,14 @@ def test_settings_settle_what_is_ambiguous(tmp_path):
     stray = read(tmp_path, with_cell("living area", "Big"), missing=["big"])
     assert_same(stray, read(tmp_path, with_cell("living area", None)))
     assert_same(read(tmp_path, CLEAN.encode("cp1252"), encoding="cp1252"), read(tmp_path, CLEAN))
+
+
+@pytest.mark.parametrize(("separator", "mark"), [(",", "."), (";", ","), (" ", ","), ("\t", ".")])
+def test_a_table_without_a_header_loses_no_row(tmp_path, separator, mark):
+    rows = "\n".join(separator.join([f"1{mark}{n}", f"{n * n}{mark}25"]) for n in range(30))
+    splits = read(tmp_path, f"Measurements\n\n{rows}", target=["-1"])
+    assert [len(y) for y in (splits.y_train, splits.y_calibration, splits.y_test)] == [17, 7, 6]
+    assert (splits.encoder.feature_names, splits.encoder.target_names) == (["0"], ["1"])
 
 
 def test_no_row_is_dropped_uncounted(tmp_path):

@@ -6,13 +6,12 @@ import pandas as pd
 import pytest
 import torch
 from python_calamine import CalamineWorkbook
-from samples import houses, save_stripes
+from samples import houses, read_in_small_parts, save_stripes
 
 import sigmahat as sh
 from sigmahat.cli import main
 from sigmahat.data.readers import read_splits
 from sigmahat.data.settings import Settings
-from sigmahat.data.tables import files
 from sigmahat.models.sources import model_factory
 from sigmahat.pipeline.mlflow_models import export
 from sigmahat.serving.exported import Exported, open_predictor
@@ -60,7 +59,7 @@ def predict(folder, tmp_path, monkeypatch, capsys):
 
 
 def test_predictions_are_in_the_users_units_and_order(predict, monkeypatch):
-    monkeypatch.setattr(files, "_PART_CELLS", 35)
+    read_in_small_parts(monkeypatch)
     new = NEW.assign(ref=[f"{n:03}" for n in range(40)]).iloc[:, ::-1].rename(columns=str.upper)
     assert "Wrote 40 rows" in predict(new.to_csv(index=False, sep=";", decimal=","))
     out = pd.read_csv("out.csv", dtype={"REF": str})
@@ -111,7 +110,7 @@ def test_what_training_never_saw_is_reported(predict):
     ids=range(4),
 )
 def test_a_refusal_leaves_files_as_they_were(predict, tmp_path, monkeypatch, content, out, message):
-    monkeypatch.setattr(files, "_PART_CELLS", 35)
+    read_in_small_parts(monkeypatch)
     (tmp_path / "out.csv").write_text("earlier")
     with pytest.raises(SystemExit, match=message):
         predict(content, out)

@@ -1,6 +1,7 @@
 """Read text, Excel and Parquet files as tables of text, a part at a time."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
@@ -21,6 +22,7 @@ from sigmahat.data.tables.table import Table
 
 WORKBOOKS, PARQUET = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), (".parquet", ".pq")
 _HEAD_ROWS, _PART_CELLS = 200, 500_000
+_LEAST_ROWS = 250  # of a part, as each column of it has a fixed cost
 
 
 def table_parts(path: Path, settings: Settings, wanted: Sequence[str]) -> Iterator[Table]:
@@ -31,6 +33,15 @@ def table_parts(path: Path, settings: Settings, wanted: Sequence[str]) -> Iterat
         for part in read(path, settings, wanted):
             yield part
             progress.update(len(part.cells))
+
+
+def size_in_memory(path: Path) -> int:
+    """About what a table's cells and their values take, in bytes."""
+    if path.suffix.lower() in PARQUET:
+        with suppress(pa.ArrowException):  # reading names the fault
+            metadata = pq.read_metadata(path)
+            return 32 * metadata.num_rows * metadata.num_columns
+    return 4 * path.stat().st_size
 
 
 def table_of_frame(frame: pd.DataFrame) -> Table:
@@ -55,7 +66,7 @@ def _text(path: Path, settings: Settings, wanted: Sequence[str]) -> Iterator[Tab
     try:
         with path.open(encoding=settings.encoding) as file:
             head = list(islice(file, _HEAD_ROWS))
-            separator = layout.choose_separator(head, settings.separator)
+            separator = layout.choose_separator(head, wanted, settings.separator)
             rows = layout.split_lines(chain(head, file), separator, str(path))
             yield from _parts(rows, Table(str(path), None, "line", separator), settings, wanted)
     except (UnicodeError, LookupError) as error:
@@ -104,7 +115,7 @@ def _parquet(path: Path, settings: Settings, wanted: Sequence[str]) -> Iterator[
             names, first = file.schema_arrow.names, 1
             if not file.metadata.num_rows:
                 raise ValueError(f"{path} has no rows.")
-            for batch in file.iter_batches(max(1, _PART_CELLS // len(names))):
+            for batch in file.iter_batches(max(_PART_CELLS // len(names), _LEAST_ROWS)):
                 columns = zip((name.strip() for name in names), batch.columns, strict=True)
                 kept = (each for each in columns if each[0] not in settings.drop)
                 yield Table(str(path), _text_frame(kept, range(first, first + len(batch))), "row")
@@ -128,7 +139,7 @@ def _parts(
     named = max((at + 1 for at, name in enumerate(names) if name != str(at)), default=width)
     while True:
         lines, flat, skipped, line = [], [], [], None
-        for line, cells in islice(body, _PART_CELLS // width):
+        for line, cells in islice(body, max(_PART_CELLS // width, _LEAST_ROWS)):
             if len(cells) != width:
                 if not "".join(cells).strip():
                     continue

@@ -14,6 +14,8 @@ Row = tuple[int, list[str]]
 
 SEPARATORS = ("\t", ";", "|", ",", " ")  # a comma late, as it also stands inside numbers
 _SPELLED = {"tab": "\t", "\\t": "\t", "whitespace": " ", "space": " "}
+_QUOTED = re.compile(r'"([^"]*)"')
+_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?([eE][-+]?\d+)?")
 _VALUE = re.compile(r"[-+−]?[.,]?\d[\d.,:/ T-]*([eE][-+]?\d+)?")
 
 
@@ -37,24 +39,34 @@ def split_lines(lines: Iterable[str], separator: str, origin: str) -> Iterator[R
         ) from error
 
 
-def choose_separator(lines: list[str], given: str | None) -> str:
-    """The one that gives most lines the same number of cells."""
+def choose_separator(lines: list[str], wanted: Sequence[str], given: str | None) -> str:
+    """Of those that give most lines the same number of cells, the one that makes most sense."""
     if given is not None:
         if len(separator := _SPELLED.get(given, given)) != 1:
             raise ValueError(f"separator must be one character, tab or whitespace, not {given!r}.")
         return separator
-    lines = [re.sub(r'"[^"]*"', "x", line) for line in lines if line.strip()]
-
-    def agreement(separator: str) -> float:
-        cells = (line.split(None if separator == " " else separator) for line in lines)
-        width, count = (Counter(map(len, cells)).most_common(1) or [(1, 0)])[0]
-        return count / len(lines) if width > 1 else 0
-
-    scores = {separator: agreement(separator) for separator in SEPARATORS}
-    best = max(scores.values())
-    if not best:
+    lines = [
+        _QUOTED.sub(lambda m: re.sub(r"\W", "_", m[1]), line) for line in lines if line.strip()
+    ]
+    keys = {name_key(re.sub(r"\W", "_", name)) for name in wanted if not _NUMBER.fullmatch(name)}
+    even = {separator: _even_rows(lines, separator) for separator in SEPARATORS}
+    if not (most := max(map(len, even.values()))):
         return ";" if any("," in line for line in lines[1:]) and "," not in lines[0] else ","
-    return next(each for each in SEPARATORS if scores[each] >= 0.6 * best)
+
+    def sense(separator: str) -> tuple[bool, bool, float]:
+        cells = [cell.strip() for row in even[separator][:10] for cell in row if cell.strip()]
+        named = any(name_key(re.sub(r"\W", "_", cell)) in keys for cell in cells)
+        numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
+        return named, separator == "\t", numbers / max(1, len(cells))
+
+    return max((each for each in SEPARATORS if len(even[each]) >= 0.6 * most), key=sense)
+
+
+def _even_rows(lines: list[str], separator: str) -> list[list[str]]:
+    """Those with the commonest number of cells."""
+    rows = [line.split(None if separator == " " else separator) for line in lines]
+    width = max(Counter(map(len, reversed(rows))).most_common(1), default=(1, 0))[0]
+    return [row for row in rows if len(row) == width > 1]
 
 
 def find_header(
@@ -78,8 +90,9 @@ def find_header(
 
 def naming_row(rows: list[Row], wanted: Sequence[str]) -> int | None:
     """The first row that has the most of the `wanted` names, and is not just a title."""
-    keys = {name_key(name) for name in wanted if not _VALUE.fullmatch(name)}
-    least = min(2, max((_filled(cells) for _, cells in rows), default=0))
+    widest = max((_filled(cells) for _, cells in rows), default=0)
+    positions = {str(at) for at in range(-1, 2 * widest + 20)}  # these may name no cell
+    keys, least = {name_key(name) for name in wanted if name not in positions}, min(2, widest)
     hits = [(len(keys & set(map(name_key, cells))), _filled(cells)) for _, cells in rows[:50]]
     hits = [(found, filled) if found and filled >= least else (0, 0) for found, filled in hits]
     return hits.index(max(hits)) if hits and max(hits)[0] else None

@@ -1,5 +1,7 @@
 """Numbers as they are written: with either decimal mark, grouped digits, a currency or a %."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -30,7 +32,7 @@ def read_numbers(table: Table, column: str, texts: pd.Series, usual: str | None)
     """`texts` are the column's values that are not missing, and `usual` the file's decimal mark."""
     points_are_decimal = usual == "." or table.separator is None
     points_are_decimal |= usual is None and table.separator in (",", " ")
-    values = _plain(texts) if points_are_decimal else None
+    values = plain_numbers(texts) if points_are_decimal else None
     if values is None:
         bare = _bare(texts)
         fits = {mark: bare.str.fullmatch(pattern) for mark, pattern in _PATTERNS.items()}
@@ -46,7 +48,7 @@ def read_numbers(table: Table, column: str, texts: pd.Series, usual: str | None)
                 )
         grouping = "," if mark == "." else "."
         digits = bare.str.replace(grouping, "", regex=False).str.replace(",", ".", regex=False)
-        values = _plain(digits.str.removeprefix("+"))
+        values = plain_numbers(digits.str.removeprefix("+"))
         values = values.mask(texts.str.endswith("%"), values / 100)
     if (wrong := ~(values.abs() < np.finfo(np.float32).max)).any():
         raise _not_a_number(table, column, wrong)
@@ -62,7 +64,7 @@ def _not_a_number(table: Table, column: str, wrong: pd.Series) -> ValueError:
     )
 
 
-def _plain(texts: pd.Series) -> pd.Series:
+def plain_numbers(texts: pd.Series) -> Any:
     """None unless every value is written as a program would write it."""
     try:
         return pd.Series(pa.array(texts).cast(pa.float64()).to_numpy(), texts.index)

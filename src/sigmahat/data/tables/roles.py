@@ -11,6 +11,7 @@ from sigmahat.data.settings import Settings
 from sigmahat.data.tables.table import Table
 from sigmahat.data.tables.values import Values
 
+_AXES = ("x", "t", "time", "step", "hour", "day", "week", "month", "year", "age")
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|index)([\W_]|$)|^unnamed: )|[a-z]I[dD]$")
 
 
@@ -56,7 +57,11 @@ def _inferred_kind(table: Table, name: str, values: Values, alone: bool) -> str:
             kind == "category" or not texts.str.fullmatch(r"-?\d*[.,]\d+").any()
         ):
             return "identifier"
-    return "identifier" if kind == "number" and _counts_rows(texts) else kind
+    return (
+        "identifier"
+        if kind == "number" and name.lower() not in _AXES and _counts_rows(texts)
+        else kind
+    )
 
 
 def _counts_rows(texts: pd.Series) -> bool:

@@ -14,7 +14,7 @@ from sigmahat.data.partition import partition
 from sigmahat.data.settings import Settings
 from sigmahat.data.splits import Splits
 from sigmahat.data.tables.features import feature_matrix, fit_features
-from sigmahat.data.tables.files import table_parts
+from sigmahat.data.tables.files import size_in_memory, table_parts
 from sigmahat.data.tables.roles import assign_roles
 from sigmahat.data.tables.table import Table
 from sigmahat.data.tables.targets import encode_targets, read_target
@@ -63,7 +63,7 @@ class Contents:
 
 
 def open_table(path: Path, settings: Settings) -> Table:
-    require_room(path, path.stat().st_size)
+    require_room(f"Reading {path}", size_in_memory(path))
     return Table.joined(table_parts(path, settings, settings.target))
 
 

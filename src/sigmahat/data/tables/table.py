@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import pandas as pd
 
@@ -27,11 +28,18 @@ class Table:
 
     def find(self, name: str) -> str | None:
         """The column as this table spells it. -1 is the last."""
-        names = list(self.cells)
-        alike = [each for each in names if name_key(each) == name_key(name)]
-        if name in alike or len(alike) == 1:
-            return name if name in alike else alike[0]
-        return names[-1] if name == "-1" else None
+        if name in self.cells:
+            return name
+        if len(alike := self._spellings.get(name_key(name), [])) == 1:
+            return alike[0]
+        return self.cells.columns[-1] if name == "-1" else None
+
+    @cached_property
+    def _spellings(self) -> dict[str, list[str]]:
+        spellings: dict[str, list[str]] = {}
+        for name in self.cells:
+            spellings.setdefault(name_key(name), []).append(name)
+        return spellings
 
     def require(self, name: str) -> str:
         if (found := self.find(name)) is None:

@@ -4,6 +4,8 @@ import re
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from sigmahat.data.settings import Settings
 from sigmahat.data.tables import dates, numbers
@@ -23,7 +25,7 @@ class Values:
             usual_dates,
         )
         marks = [mark.strip().lower() for mark in settings.missing]
-        self._missing_texts = [*MISSING, *marks]
+        self._missing_texts = pa.array([*MISSING, *marks])
         written = (mark.replace(",", ".") for mark in marks)
         self._missing_numbers = [float(m) for m in written if re.fullmatch(r"-?\d+(\.\d*)?", m)]
         self._examined: object = None
@@ -34,12 +36,13 @@ class Values:
 
     def present(self, table: Table, column: str) -> pd.Series:
         texts = table.cells[column]
-        return texts[~texts.str.lower().isin(self._missing_texts)]
+        absent = pc.is_in(pc.utf8_lower(pa.array(texts)), self._missing_texts)
+        return texts[~np.asarray(absent)] if pc.any(absent).as_py() else texts
 
     def kind(self, table: Table, column: str) -> str:
         """Number, date, time or category, by what many values are. Reading names the others."""
         texts = self.present(table, column)
-        if texts.empty:
+        if numbers.plain_numbers(texts) is not None:
             return "number"
         counts = texts.iloc[:: max(1, len(texts) // _SAMPLE)].value_counts()
         distinct = counts.index.to_series()
@@ -67,7 +70,9 @@ class Values:
             if self._decimal is None and self._examined is not table:
                 self._decimal, self._examined = numbers.decimal_mark(table), table
             values = numbers.read_numbers(table, column, texts, self._decimal)
-            values = values[~values.isin(self._missing_numbers)]
+            values = (
+                values.mask(values.isin(self._missing_numbers)) if self._missing_numbers else values
+            )
         elif kind == "date":
             self._dates = self._dates or dates.date_order(texts)
             values = dates.read_dates(table, column, texts, self.date_order)
@@ -78,8 +83,9 @@ class Values:
 
 def label_keys(texts: pd.Series) -> pd.Series:
     """One spelling for each label. Case counts only in codes as short as `A` or `Aa`."""
-    texts = texts.str.normalize("NFC") if not texts.str.isascii().all() else texts
-    texts = texts.str.replace(r"\s+", " ", regex=True)
-    texts = texts.str.replace(r"^(-?\d+)[.,]00?$", r"\1", regex=True)
-    lower = texts.str.lower()
-    return lower.where((texts.str.len() > 2) | lower.isin(["no", "ok"]), texts)
+    codes, labels = texts.factorize()
+    labels = labels.str.normalize("NFC").str.replace(r"\s+", " ", regex=True)
+    labels = labels.str.replace(r"^(-?\d+)[.,]00?$", r"\1", regex=True)
+    lower = labels.str.lower()
+    keys = lower.where((labels.str.len() > 2) | lower.isin(["no", "ok"]), labels)
+    return pd.Series(keys.take(codes), texts.index)

@@ -1,0 +1,69 @@
+"""Time `init`, `run` and `predict` on made-up data: `python benchmarks/data.py table 1000000`."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+
+# Little training, so that the figures show what grows with the rows.
+BRIEF = ["training={steps: 200, l2: 0.001}", "bootstrap={replicates: 2}", "delta={max_rank: 50}"]
+
+
+def write_table(rows: int) -> list[str]:
+    generator = np.random.default_rng(0)
+    table = pd.DataFrame(generator.normal(size=(rows, 10)).round(4)).add_prefix("x")
+    table["y"] = (np.sin(table.x0) + table.x1 * table.x2 + generator.normal(0, 0.3, rows)).round(4)
+    table["town"] = generator.choice([f"town {letter}" for letter in "abcdefgh"], rows)
+    table["day"] = np.datetime64("2020-01-01") + generator.integers(0, 1500, rows)
+    table.rename(index="row-{}".format).to_csv("data.csv", index_label="id")
+    return ["data.csv", "--target", "y"]
+
+
+def write_images(count: int) -> list[str]:
+    generator = np.random.default_rng(0)
+    for number in range(count):
+        pixels = generator.integers(0, 128, (32, 32, 3), np.uint8)
+        pixels[3 * (number % 10) :][:3] += 127
+        Path("data", str(number % 10)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(f"data/{number % 10}/{number}.png", compress_level=1)
+    return ["data"]
+
+
+def measure(label: str, *arguments: str) -> None:
+    command = [sys.executable, "-c", "from sigmahat.cli import main; main()", *arguments]
+    start = time.perf_counter()
+    with Path("output.log").open("w") as log:
+        _, status, usage = os.wait4(subprocess.Popen(command, stdout=log, stderr=log).pid, 0)
+    if status:
+        sys.exit(Path("output.log").read_text())
+    wall, busy = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
+    print(f"{label:<14} {wall:7.2f} s {busy:7.2f} core-s {usage.ru_maxrss / 1e6:6.2f} GB", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kind", choices=("table", "images"))
+    parser.add_argument("rows", type=int)
+    parser.add_argument("--cores", default="all")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        os.environ["XDG_CACHE_HOME"] = folder
+        source = (write_table if options.kind == "table" else write_images)(options.rows)
+        run = ["run", "--cores", options.cores, "--configfile", "data.yaml", "--config", *BRIEF]
+        measure("--help", "--help")
+        measure("init", "init", *source)
+        measure("run", *run)
+        measure("nothing to do", *run)
+        measure("predict", "predict", "results/data/predictors/delta", source[0], "--out", "out.csv")
+
+
+if __name__ == "__main__":
+    main()
