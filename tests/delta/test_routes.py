@@ -11,7 +11,7 @@ from torch import nn
 import sigmahat as sh
 from sigmahat.delta import band_products, fitting, heavy_first, row_matrix, row_spectrum
 from sigmahat.delta.eigensolver import TOLERANCE, Eigensolver, Operator
-from sigmahat.delta.products import add_gram, matmul, mirror
+from sigmahat.delta.products import add_gram, mirror, quick_products
 
 
 @pytest.mark.parametrize("small_work", [0, 10**12], ids=["float32", "float64"])
@@ -139,7 +139,12 @@ def test_lanczos_finds_the_top_of_hard_spectra(name, room):
 def test_fast_product_equals_the_plain_one(m, k, n, flip_left, flip_right):
     left = torch.randn(k, m).T if flip_left else torch.randn(m, k + 3)[:, 3:]
     right = torch.randn(n, k).T if flip_right else torch.randn(k, n + 3)[:, 3:]
-    assert (matmul(left, right) - left.double() @ right.double()).abs().max() < 1e-3
+    before = torch.backends.mkldnn.matmul.fp32_precision
+    with quick_products():
+        products = left @ right, left.expand(2, m, k) @ right.expand(2, k, n)
+    for product in products:
+        assert (product - left.double() @ right.double()).abs().max() < 1e-3
+    assert torch.backends.mkldnn.matmul.fp32_precision == before
 
 
 def test_gram_by_triangles():

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 DEFAULT_GB_ON_CPU = 4.0
+_SCRATCH_PARTS = 8  # one is for chunks of examples, and one of each matrix's for its bands of rows
 
 
 @dataclass(frozen=True)
@@ -24,15 +25,16 @@ class Budget:
 
     @property
     def for_chunks(self) -> int:
-        return self.total // 8
+        return self.total // _SCRATCH_PARTS
 
-    def for_matrix(self, matrices: int) -> int:
-        return (self.total - self.for_chunks) // matrices
+    def for_matrix(self, matrices: int) -> "MatrixBudget":
+        return MatrixBudget((self.total - self.for_chunks) // matrices)
 
     @staticmethod
-    def needed_for(solver_bytes: int, matrices: int) -> int:
-        """With an eighth set aside for chunks, and an eighth of the rest for bands of rows."""
-        return solver_bytes * matrices * 64 // 49 + 64
+    def needed_for(search_bytes: int, matrices: int) -> int:
+        """The total that leaves this much `for_search` to each of the matrices."""
+        parts = _SCRATCH_PARTS
+        return (search_bytes + 1) * matrices * parts**2 // (parts - 1) ** 2 + parts**2
 
     def require(self, needed: int, job: str, way_out: str) -> None:
         if needed > self.total:
@@ -40,3 +42,24 @@ class Budget:
                 f"{job} needs {needed / 1e9:.3g} GB, and the budget is {self.total / 1e9:.3g} GB. "
                 f"Either {way_out}, or raise memory_gb."
             )
+
+
+@dataclass(frozen=True)
+class MatrixBudget:
+    """One curvature matrix's share, in bytes."""
+
+    total: int
+
+    @property
+    def for_bands(self) -> int:
+        return self.total // _SCRATCH_PARTS
+
+    @property
+    def for_search(self) -> int:
+        """The eigensolver's vectors, and the rows or the matrix that it multiplies them by."""
+        return self.total - self.for_bands
+
+    @property
+    def for_kept_rows(self) -> int:
+        """Of `for_search`, until the search needs it."""
+        return self.total // 2

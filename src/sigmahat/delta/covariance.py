@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 
 from sigmahat.delta.estimators import ESTIMATORS
-from sigmahat.delta.products import matmul
 from sigmahat.delta.spectrum import Spectrum
 
 
@@ -78,9 +77,19 @@ class Covariance:
 
     def deviations(self, rows: Mapping[str, Projected]) -> Tensor:
         """√(fᵀΣf), its lower bound and its upper bound: [3, m]."""
-        spectrum, seen = self.inverted, rows[self.matrices[0]]
-        values, squares = spectrum.values[: self.rank] + self.l2, seen.squares[:, : self.rank]
-        remainder = spectrum.remainder(seen.norms, squares)
+        seen = rows[self.matrices[0]]
+        norms, squares = seen.norms, seen.squares[:, : self.rank]
+        result = self._deviations(rows, self.inverted.remainder(norms, squares))
+        if blur := self.inverted.blur(self.l2):
+            for bound, sign in ((1, -1), (2, 1)):
+                remainder = self.inverted.remainder(norms * (1 + sign * blur), squares)
+                result[bound] = self._deviations(rows, remainder)[bound]
+            result[1] = result[1].minimum(result[0])
+        return result
+
+    def _deviations(self, rows: Mapping[str, Projected], remainder: Tensor) -> Tensor:
+        spectrum, squares = self.inverted, rows[self.matrices[0]].squares[:, : self.rank]
+        values = spectrum.values[: self.rank] + self.l2
         if self.between is not None:
             return self._product_deviations(self.between, rows, remainder) / self.count**0.5
         beyond = remainder.new_tensor([self._rest(spectrum), spectrum.limit(self.rank), 0])
@@ -98,7 +107,7 @@ class Covariance:
             t = 0.0
         inverse = inverse.to(remainder)
         norms = outer.squares[:, : self.rank] @ inverse.square() + t**2 * remainder
-        along = matmul(outer.projections[:, : self.rank] * (inverse - t), self._overlap)
+        along = (outer.projections[:, : self.rank] * (inverse - t)) @ self._overlap
         squares = along.add_(inner.projections[:, : self.rank], alpha=t).square_()
         head = squares @ between.values[: self.rank].to(squares) + floor * norms
         rest = between.remainder(norms, squares)
@@ -112,7 +121,7 @@ class Covariance:
     @cached_property
     def _overlap(self) -> Tensor:
         outer, inner = (self.spectra[name].vectors[:, : self.rank] for name in self.matrices)
-        return matmul(outer.T, inner.contiguous())
+        return outer.T @ inner
 
     @cached_property
     def _stretch(self) -> float:

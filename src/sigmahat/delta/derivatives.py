@@ -147,13 +147,16 @@ class Derivatives:
     def layout(self) -> list[list[int]]:
         return self.at(self.probe)[1](self._probe_directions).layout
 
+    @property
+    def row_floats(self) -> int:
+        """What one row takes, with its dense layers left as factors."""
+        return sum(map(sum, self.layout))
+
     def chunks(self, directions: int, row_bytes: int, room: int) -> tuple[int, int]:
         """How many examples and directions fit in `room`, if a row needs `row_bytes` more."""
         # Past the size of a CPU's cache, larger chunks are slower.
         cache = _CPU_CHUNK_BYTES if self.device.type == "cpu" else room
-        per_row = (
-            self.activation_bytes + 2 * sum(map(sum, self.layout)) * self.dtype.itemsize + row_bytes
-        )
+        per_row = self.activation_bytes + 2 * self.row_floats * self.dtype.itemsize + row_bytes
         per_example = 4 * self.activation_bytes  # patches repeat each input several times
         at_once = max(1, min(directions, (room // 16 - per_example) // per_row))
         cost = per_example + at_once * per_row

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sigmahat.core.examples import spans
 from sigmahat.core.progress import progress_bar
-from sigmahat.delta.products import large_zeros, matmul
+from sigmahat.delta.products import large_zeros
 
 TOLERANCE = 1e-3
 """On ‖Aq − μq‖ / (μ + λ), which bounds the relative error of an eigenvalue."""
@@ -106,7 +106,7 @@ class Eigensolver:
                 errors = (self._coupling @ mixing[-block:, :rank]).norm(dim=0)
                 residual = float((errors / (values[:rank].clamp_min(0) + l2)).max())
                 if residual <= TOLERANCE or products > _MOST_PRODUCTS * (rank + block):
-                    vectors = self._rotated(mixing, rank).T.contiguous()
+                    vectors = self._basis[: self._count].T @ mixing[:, :rank]
                     return Eigenpairs(values[:rank], vectors, residual, float(lowest))
                 if self._count + block > len(self._basis):
                     self._restart(values, mixing, 3 * rank // 2)
@@ -126,21 +126,18 @@ class Eigensolver:
         new = slice(self._count, self._count + self._block)
         self._basis[new], self._count = self._next, new.stop
         basis, product = self._basis[: new.stop], self._operator.times(self._next)
-        overlap = matmul(product, basis.T)
+        overlap = product @ basis.T
         self._projected[new, : new.stop] = overlap  # the lower triangle is all that eigh reads
-        rest = product - matmul(overlap, basis)
+        rest = product - overlap @ basis
         # Noise at the level of rounding gives new directions once the matrix has run out of them.
         precision = torch.finfo(product.dtype)
         level = (precision.eps * product.norm(dim=1).max()).clamp_min(precision.tiny**0.25)
         rough, first = _orthonormal(rest + level / math.sqrt(basis.shape[1]) * self._noise())
-        self._next, second = _orthonormal(rough - matmul(matmul(rough, basis.T), basis))
+        self._next, second = _orthonormal(rough - rough @ basis.T @ basis)
         self._coupling = second @ first
 
-    def _rotated(self, mixing: Tensor, count: int) -> Tensor:
-        return matmul(mixing[:, :count].T, self._basis[: self._count])
-
     def _restart(self, values: Tensor, mixing: Tensor, keep: int) -> None:
-        self._basis[:keep], self._count = self._rotated(mixing, keep), keep
+        self._basis[:keep], self._count = mixing[:, :keep].T @ self._basis[: self._count], keep
         self._projected.zero_().diagonal()[:keep] = values[:keep]
 
     def _noise(self) -> Tensor:

@@ -4,6 +4,7 @@ import warnings
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
@@ -18,6 +19,7 @@ from sigmahat.delta.estimators import ESTIMATORS
 from sigmahat.delta.evidence import likeliest_l2
 from sigmahat.delta.heavy_first import HeavyFirst
 from sigmahat.delta.hessian import HessianSpectrum
+from sigmahat.delta.products import quick_products
 from sigmahat.delta.propagation import Quantity, deviations
 from sigmahat.delta.row_matrix import Problem, RowMatrix, Survey, survey_ggn, survey_gradients
 from sigmahat.delta.row_spectrum import route_costs
@@ -27,7 +29,8 @@ from sigmahat.delta.subnetwork import Subnetwork
 _FIRST_AUTO_RANK = 64
 _TYPICAL_AUTO_RANK = 512
 _SMALL_WORK = 10**9  # multiply-adds, for which float64 costs nothing worth saving
-_FLOAT32_CONDITION = 1e4  # λ₁/λ up to which float32 rounding stays below 0.1% of λ
+_LEAST_AUTO_RANK = 16
+_FLOAT32_LIMIT = 8e4  # λ₁/λ up to which float32 rounding moves no σ by more than about 0.5%
 
 
 @dataclass(frozen=True)
@@ -44,32 +47,35 @@ class Request:
     def matrices(self) -> list[str]:
         return list(dict.fromkeys(name for e in self.estimators for name in ESTIMATORS[e]))
 
-    def largest_rank(self, problem: Problem, dtype: torch.dtype) -> int:
-        """The most that fits in the budget. Refuses the job if that is less than was asked for."""
-        derivatives, count = problem.derivatives, len(problem.examples)
-        size, row = derivatives.size, sum(map(sum, derivatives.layout))
+    def bytes_needed(self, problem: Problem, dtype: torch.dtype, rank: int) -> int:
+        derivatives, size = problem.derivatives, problem.derivatives.size
 
-        def floats(matrix: str, rank: int) -> int:
+        def floats(matrix: str) -> int:
             if matrix == "hessian":
                 return least_vectors(rank, size) * size
-            per_example = (
-                problem.likelihood.fisher_rank(derivatives.width) if matrix == "ggn" else 1
-            )
-            costs = route_costs(count * per_example, size, row, rank)
+            fisher_rank = problem.likelihood.fisher_rank(derivatives.width)
+            rows = len(problem.examples) * (fisher_rank if matrix == "ggn" else 1)
+            costs = route_costs(rows, size, derivatives.row_floats, rank)
             return min(cost.held + cost.solver for cost in costs.values())
 
-        def needed(rank: int) -> int:
-            most = max(floats(matrix, rank) for matrix in self.matrices)
-            return self.budget.needed_for(most * dtype.itemsize, len(self.matrices))
+        most = max(map(floats, self.matrices))
+        return self.budget.needed_for(most * dtype.itemsize, len(self.matrices))
 
-        largest, rank = (
-            bisect_right(range(1, size + 1), self.budget.total, key=needed),
-            self.rank or 16,
+    def largest_rank(self, problem: Problem, dtype: torch.dtype) -> int:
+        """The most that fits in the budget."""
+        ranks = range(1, problem.derivatives.size + 1)
+        return bisect_right(
+            ranks, self.budget.total, key=lambda rank: self.bytes_needed(problem, dtype, rank)
         )
+
+    def require_room(self, problem: Problem, dtype: torch.dtype) -> None:
+        rank, largest = self.rank or _LEAST_AUTO_RANK, self.largest_rank(problem, dtype)
         lower = f"lower rank to {largest}, " if largest else ""
-        way_out = f"{lower}choose fewer weights (weights='last_layer')"
-        self.budget.require(needed(rank), f"Rank {rank} with {size:,} weights", way_out)
-        return largest
+        self.budget.require(
+            self.bytes_needed(problem, dtype, rank),
+            f"Rank {rank} with {problem.derivatives.size:,} weights",
+            f"{lower}choose fewer weights (weights='last_layer')",
+        )
 
 
 def fit_covariance(
@@ -78,65 +84,97 @@ def fit_covariance(
     """The likelihood has its noise. The first estimator's covariance holds every spectrum."""
     derivatives, count, budget = network.derivatives(examples.inputs), len(examples), request.budget
     problem = Problem(derivatives, examples, likelihood, budget.for_chunks)
-    request.largest_rank(problem, derivatives.dtype)  # refuse before the first pass
+    request.require_room(problem, derivatives.dtype)  # before the first pass
     if likelihood.needs_noise:
         means = outputs_for(derivatives.module, examples.inputs)
         problem = replace(problem, likelihood=Gaussian.from_residuals(means, examples.targets))
-    gradients = survey_gradients(problem)
-    surveys = {n: survey_ggn(problem) if n == "ggn" else gradients for n in request.matrices}
-    squared_norm = network.squared_norm
-    # Until it is inferred, λ is what it would be if the data determined just one weight.
-    l2 = request.l2 or 1 / (count * (squared_norm or 1))
-    dtype = _precision(problem, list(surveys.values()), l2)
-    largest = request.largest_rank(problem, dtype)
-    planned, room = (
-        request.rank or min(_TYPICAL_AUTO_RANK, largest),
-        budget.for_matrix(len(surveys)),
-    )
-    solvers = {
-        name: HessianSpectrum(problem, dtype, room)
-        if name == "hessian"
-        else HeavyFirst(RowMatrix(survey, dtype, centred=name == "scatter"), planned, room)
-        for name, survey in surveys.items()
-    }
-
-    def excess(spectra: dict[str, Spectrum], rank: int, l2: float) -> float:
-        """The bounds' relative width, if K is free to grow and they are too wide."""
-        if request.rank or all(each.complete for each in spectra.values()):
-            return 0
-        error = _relative_error(
-            problem, [Covariance(e, spectra, rank, l2, count) for e in request.estimators]
-        )
-        return error if error > request.tolerance else 0
-
-    rank = request.rank or min(_FIRST_AUTO_RANK, largest)
-    while True:
-        spectra = {name: solver.draft(rank, l2) for name, solver in solvers.items()}
-        if request.l2 is None:
-            l2 = likeliest_l2(spectra[request.matrices[0]], rank, count, squared_norm)
-        if rank == largest or not excess(spectra, rank, l2):
-            spectra = {n: solvers[n].finish(draft, rank, l2) for n, draft in spectra.items()}
-            if not (error := excess(spectra, rank, l2)) or rank == largest:
-                break
-        rank, spectra = min(2 * rank, largest), {}
-    if error:
-        warnings.warn(
-            f"At rank {rank}, the most that fits in memory, the bounds are still ±{error:.0%}. "
-            "Raise memory_gb or choose fewer weights to tighten them.",
-            stacklevel=4,
-        )
-    _warn_if_unconverged(spectra)
+    with quick_products():
+        room = budget.for_matrix(len(request.matrices)).for_kept_rows
+        uses_gradients = not {"opg", "scatter"}.isdisjoint(request.matrices)
+        gradients = survey_gradients(problem, room if uses_gradients else 0)
+        surveys = {
+            name: survey_ggn(problem, room) if name == "ggn" else gradients
+            for name in request.matrices
+        }
+        search = _Search(problem, surveys, request, network.squared_norm)
+        found = search.run(_precision(problem, list(surveys.values()), search.first_l2))
+    _warn_if_doubtful(found)
     gradient = torch.zeros_like(network.weights, dtype=torch.float64)
     gradient[network.live] = gradients.mean_row
-    covariance = Covariance(request.estimators[0], spectra, rank, l2, count)
-    objective = with_penalty(gradients.mean_nll, gradient, network.weights, l2)
+    covariance = Covariance(request.estimators[0], found.spectra, found.rank, found.l2, count)
+    objective = with_penalty(gradients.mean_nll, gradient, network.weights, found.l2)
     return problem.likelihood, covariance, objective
+
+
+class _Found(NamedTuple):
+    spectra: dict[str, Spectrum]
+    rank: int
+    l2: float
+    excess: float
+    """The bounds' relative width, if K was free to grow and they are still too wide."""
+
+
+@dataclass(frozen=True)
+class _Search:
+    problem: Problem
+    surveys: dict[str, Survey]
+    request: Request
+    squared_norm: float
+
+    @property
+    def first_l2(self) -> float:
+        """Until it is inferred, λ is what it would be if the data determined just one weight."""
+        return self.request.l2 or 1 / (len(self.problem.examples) * (self.squared_norm or 1))
+
+    def run(self, dtype: torch.dtype) -> _Found:
+        """Grow K until the bounds are tight. Starts again in float64 if it comes to need that."""
+        problem, request, l2 = self.problem, self.request, self.first_l2
+        request.require_room(problem, dtype)
+        largest = request.largest_rank(problem, dtype)
+        solvers = self._solvers(dtype, request.rank or min(_TYPICAL_AUTO_RANK, largest))
+        rank = request.rank or min(_FIRST_AUTO_RANK, largest)
+        while True:
+            drafts = {name: solver.draft(rank, l2) for name, solver in solvers.items()}
+            if request.l2 is None:
+                count = len(problem.examples)
+                l2 = likeliest_l2(drafts[request.matrices[0]], rank, count, self.squared_norm)
+            if any(draft.lost_in_rounding(l2) for draft in drafts.values()) and (
+                request.bytes_needed(problem, torch.float64, max(rank, _LEAST_AUTO_RANK))
+                <= request.budget.total
+            ):
+                del solvers, drafts  # their memory is needed
+                return self.run(torch.float64)
+            excess = self._excess(drafts, rank, l2)
+            if rank == largest or not excess:
+                spectra = {n: solvers[n].finish(draft, rank, l2) for n, draft in drafts.items()}
+                if spectra != drafts:
+                    excess = self._excess(spectra, rank, l2)
+                if rank == largest or not excess:
+                    return _Found(spectra, rank, l2, excess)
+            rank, drafts, spectra = min(2 * rank, largest), {}, {}
+
+    def _solvers(self, dtype: torch.dtype, rank: int) -> dict[str, HessianSpectrum | HeavyFirst]:
+        budget = self.request.budget.for_matrix(len(self.surveys))
+        return {
+            name: HessianSpectrum(self.problem, dtype, budget)
+            if name == "hessian"
+            else HeavyFirst(RowMatrix(survey, dtype, centred=name == "scatter"), rank, budget)
+            for name, survey in self.surveys.items()
+        }
+
+    def _excess(self, spectra: dict[str, Spectrum], rank: int, l2: float) -> float:
+        request, count = self.request, len(self.problem.examples)
+        if request.rank or all(each.complete for each in spectra.values()):
+            return 0
+        covariances = [Covariance(e, spectra, rank, l2, count) for e in request.estimators]
+        error = _relative_error(self.problem, covariances)
+        return error if error > request.tolerance else 0
 
 
 def _precision(problem: Problem, surveys: Sequence[Survey], l2: float) -> torch.dtype:
     derivatives, rows = problem.derivatives, max(survey.masses.numel() for survey in surveys)
     small = rows * derivatives.size * min(rows, derivatives.size) <= _SMALL_WORK
-    if small or any(survey.largest_eigenvalue > _FLOAT32_CONDITION * l2 for survey in surveys):
+    if small or any(survey.largest_eigenvalue > _FLOAT32_LIMIT * l2 for survey in surveys):
         return torch.float64
     return derivatives.dtype
 
@@ -152,11 +190,23 @@ def _relative_error(problem: Problem, covariances: Sequence[Covariance]) -> floa
     return float(((upper - lower).norm(dim=1) / 2 / estimate.norm(dim=1)).nan_to_num().max())
 
 
-def _warn_if_unconverged(spectra: dict[str, Spectrum]) -> None:
-    for name, spectrum in spectra.items():
+def _warn_if_doubtful(found: _Found) -> None:
+    doubts = []
+    if found.excess:
+        doubts.append(
+            f"At rank {found.rank}, the most that fits in memory, the bounds are still "
+            f"±{found.excess:.0%}. Raise memory_gb or choose fewer weights to tighten them."
+        )
+    for name, spectrum in found.spectra.items():
         if spectrum.residual > 2 * TOLERANCE:
-            warnings.warn(
+            doubts.append(
                 f"The {name} eigenpairs stopped at a relative residual of {spectrum.residual:.1g}, "
-                "so the bounds may not hold. Raise memory_gb, or use a float64 model.",
-                stacklevel=5,
+                "so the bounds may not hold. Raise memory_gb, or use a float64 model."
             )
+        if spectrum.lost_in_rounding(found.l2):
+            doubts.append(
+                f"The smallest {name} eigenvalues may be off by up to 1%, because float64 does not "
+                "fit in memory at this rank. Raise memory_gb, or lower rank."
+            )
+    for doubt in doubts:
+        warnings.warn(doubt, stacklevel=5)

@@ -10,8 +10,8 @@ import torch
 
 from sigmahat.core.examples import spans
 from sigmahat.delta.band_products import BandProducts
+from sigmahat.delta.budget import MatrixBudget
 from sigmahat.delta.eigensolver import TOLERANCE
-from sigmahat.delta.products import matmul
 from sigmahat.delta.row_matrix import RowMatrix
 from sigmahat.delta.row_spectrum import RowSpectrum
 from sigmahat.delta.spectrum import Spectrum
@@ -20,17 +20,17 @@ _WORTH_SPLITTING = 10**11  # multiply-adds in the whole Gram matrix
 
 
 class HeavyFirst:
-    def __init__(self, matrix: RowMatrix, planned_rank: int, room: int) -> None:
-        self._matrix, self._room = matrix, room
+    def __init__(self, matrix: RowMatrix, planned_rank: int, budget: MatrixBudget) -> None:
+        self._matrix, self._budget = matrix, budget
         work = matrix.height * matrix.width * min(matrix.height, matrix.width)
         parts = matrix.heavy_and_light(4 * planned_rank) if work > _WORTH_SPLITTING else None
         self._heavy = parts[0] if parts else matrix
         self._light: RowMatrix | None = parts[1] if parts else None
-        self._solver = RowSpectrum(self._heavy, planned_rank, room)
+        self._solver = RowSpectrum(self._heavy, planned_rank, budget)
 
     def _start_again(self, rank: int) -> None:
         del self._solver  # its memory is needed
-        self._solver = RowSpectrum(self._heavy, rank, self._room)
+        self._solver = RowSpectrum(self._heavy, rank, self._budget)
 
     def draft(self, rank: int, l2: float) -> Spectrum:
         """Close enough to choose K by."""
@@ -50,15 +50,15 @@ class HeavyFirst:
     def _corrected(self, draft: Spectrum, light: RowMatrix, l2: float) -> Spectrum | None:
         """Rayleigh–Ritz for the whole matrix in the draft's span. Rotates its vectors in place."""
         vectors = draft.vectors
-        outside = BandProducts(light, self._room // 8).times(vectors.T)
-        inside = matmul(outside, vectors).double().cpu()
+        outside = BandProducts(light, self._budget.for_bands).times(vectors)
+        inside = (outside.T @ vectors).double().cpu()
         values, rotation = torch.linalg.eigh(inside + draft.values.diag())
         values, rotation = values.flip(0).clamp_min(0), rotation.flip(1).to(vectors)
         squares = vectors.new_zeros(len(values))
         for part in spans(len(vectors), 4096):
-            error = outside[:, part].T - matmul(vectors[part], inside.to(vectors))
-            squares += matmul(error, rotation).square().sum(0)
-            vectors[part] = matmul(vectors[part], rotation)
+            error = outside[part] - vectors[part] @ inside.to(vectors)
+            squares += (error @ rotation).square().sum(0)
+            vectors[part] = vectors[part] @ rotation
         residual = float((squares.sqrt().cpu() / (values + l2)).max())
         spill = max(0.0, light.trace - float(inside.trace()))
         if residual > TOLERANCE or spill > values[-1] / 2 + l2 / 20:

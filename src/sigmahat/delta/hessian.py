@@ -7,6 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from sigmahat.core.examples import Examples, spans
 from sigmahat.core.modes import differentiable_rnns
 from sigmahat.core.network import call, duplicate, outputs_for, trainable
+from sigmahat.delta.budget import MatrixBudget
 from sigmahat.delta.derivatives import differentiable
 from sigmahat.delta.eigensolver import Eigensolver, Operator
 from sigmahat.delta.row_matrix import Problem
@@ -18,7 +19,7 @@ _CHUNK_BYTES = 2**26
 
 
 class HessianSpectrum:
-    def __init__(self, problem: Problem, dtype: torch.dtype, room: int) -> None:
+    def __init__(self, problem: Problem, dtype: torch.dtype, budget: MatrixBudget) -> None:
         derivatives = problem.derivatives
         # Unlike Σ rᵀr, the Hessian is only as accurate as the arithmetic inside the network.
         self._problem, self._module = problem, duplicate(derivatives.module).to(dtype)
@@ -28,7 +29,7 @@ class HessianSpectrum:
             self._module = derivatives.module
         self._weights = list(trainable(self._module).values())
         operator = Operator(derivatives.size, dtype, derivatives.device, self.times, block=16)
-        self._solver = Eigensolver(operator, room)
+        self._solver = Eigensolver(operator, budget.total)
 
     def draft(self, rank: int, l2: float) -> Spectrum:
         size = self._problem.derivatives.size

@@ -1,6 +1,6 @@
 """Carry the weights' covariance to the outputs: σ² = diag(F Σ Fᵀ), in one pass for many Σ."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,9 +9,10 @@ from torch import Tensor
 from sigmahat.core.examples import Inputs, row_count, spans, take_rows
 from sigmahat.core.progress import progress_bar
 from sigmahat.delta.covariance import Covariance, Projected
-from sigmahat.delta.derivatives import Derivatives
+from sigmahat.delta.derivatives import Derivatives, Pullback
+from sigmahat.delta.products import quick_products
 from sigmahat.delta.row_matrix import column_grid
-from sigmahat.delta.rows import Rows
+from sigmahat.delta.rows import mix
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,31 @@ class Chunk:
     examples: slice
     columns: slice
     outputs: Tensor
-    rows: Rows
+    pullback: Pullback
+    directions: Tensor
+    """[R, n, width]"""
     scales: Tensor
-    """[R, n] in float64. The rows are divided by these, or the tiniest would underflow."""
+    """[R, n] in float64. The directions are divided by these, or the tiniest would underflow."""
+
+    def project(
+        self, vectors: Mapping[str, Tensor], dtype: torch.dtype
+    ) -> tuple[dict[str, Projected], Tensor]:
+        """The Jacobian rows as each set of vectors sees them, and each row's direction [R, n]."""
+        scales, order = self.scales.sort(dim=0)
+        directions = self.directions.take_along_dim(order[..., None], dim=0)
+        # Probabilities sum to one, so the likeliest class's row follows from the others.
+        weights = -scales[:-1] / scales[-1]
+        follows = (
+            len(weights) and (mix(directions[:-1], weights) - directions[-1]).abs().max() < 1e-12
+        )
+        rows = self.pullback(directions[:-1] if follows else directions)
+        norms = rows.squared_norms(dtype)
+        products = {name: rows.times(each) for name, each in vectors.items()}
+        if follows:
+            norms = torch.cat([norms, rows.mixed(weights).squared_norms(dtype)])
+            products = {name: torch.cat([p, mix(p, weights)]) for name, p in products.items()}
+        flat = {name: each.flatten(0, 1) for name, each in products.items()}
+        return {name: Projected(norms.flatten(), p, p.square()) for name, p in flat.items()}, order
 
 
 def jacobian_chunks(
@@ -49,7 +72,7 @@ def jacobian_chunks(
                     outputs, column_grid(quantity.columns[part], outputs)
                 )
                 scales = directions.abs().amax(2).clamp_min(1e-300)
-                yield Chunk(span, part, outputs, pullback(directions / scales[..., None]), scales)
+                yield Chunk(span, part, outputs, pullback, directions / scales[..., None], scales)
             bar.update(len(outputs))
 
 
@@ -66,21 +89,17 @@ def deviations(
         widest = max((c for c in covariances if name in c.matrices), key=lambda c: c.rank)
         vectors[name] = widest.truncated[name].vectors
     dtype, count = covariances[0].inverted.vectors.dtype, row_count(inputs)
-    # A dense layer's product passes through [n, its outputs, K].
-    widest_layer = max(len(weight) if weight.ndim > 1 else 1 for weight in derivatives.weights)
-    per_vector = 4 + widest_layer // len(quantity.columns)
-    row_bytes = per_vector * sum(each.shape[1] for each in vectors.values()) * dtype.itemsize
+    row_bytes = 6 * sum(each.shape[1] for each in vectors.values()) * dtype.itemsize
     outputs = torch.empty(count, derivatives.width, dtype=torch.float64)
     stds = torch.empty(len(covariances), 3, count, len(quantity.columns), dtype=derivatives.dtype)
-    for chunk in jacobian_chunks(derivatives, inputs, quantity, row_bytes, room):
-        norms = chunk.rows.squared_norms(dtype).flatten()
-        products = {name: chunk.rows.times(each).flatten(0, 1) for name, each in vectors.items()}
-        seen = {name: Projected(norms, each, each.square()) for name, each in products.items()}
-        unscaled = torch.stack([covariance.deviations(seen) for covariance in covariances])
-        stds[:, :, chunk.examples, chunk.columns] = (
-            unscaled.unflatten(2, chunk.scales.shape) * chunk.scales
-        ).mT
-        outputs[chunk.examples] = chunk.outputs
+    with quick_products():
+        for chunk in jacobian_chunks(derivatives, inputs, quantity, row_bytes, room):
+            seen, order = chunk.project(vectors, dtype)
+            unscaled = torch.stack([covariance.deviations(seen) for covariance in covariances])
+            unscaled = unscaled.unflatten(2, order.shape)
+            unscaled = unscaled.take_along_dim(order.argsort(dim=0)[None, None], dim=2)
+            stds[:, :, chunk.examples, chunk.columns] = (unscaled * chunk.scales).mT
+            outputs[chunk.examples] = chunk.outputs
     return outputs, stds
 
 
@@ -90,8 +109,10 @@ def joint_covariance(
     """F Σ Fᵀ as [n, columns, n, columns], on the CPU."""
     shape = (row_count(inputs), len(quantity.columns))
     roots = covariance.inverted.vectors.new_empty(*shape, derivatives.size)
-    for chunk in jacobian_chunks(derivatives, inputs, quantity, 24 * derivatives.size, room):
-        root = covariance.root(chunk.rows.dense().flatten(0, 1)).unflatten(0, chunk.scales.shape)
-        roots[chunk.examples, chunk.columns] = (root * chunk.scales[..., None]).transpose(0, 1)
+    with quick_products():
+        for chunk in jacobian_chunks(derivatives, inputs, quantity, 24 * derivatives.size, room):
+            rows = chunk.pullback(chunk.directions).dense().flatten(0, 1)
+            root = covariance.root(rows).unflatten(0, chunk.scales.shape) * chunk.scales[..., None]
+            roots[chunk.examples, chunk.columns] = root.transpose(0, 1)
     flat = roots.flatten(0, 1)
     return (flat @ flat.T).view(*shape, *shape).to("cpu", derivatives.dtype)

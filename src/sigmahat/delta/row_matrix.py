@@ -20,6 +20,7 @@ from sigmahat.delta.rows import Rows, joined
 
 LIGHT_SHARE = 5e-4
 """Of the trace. Rows that hold no more than this between them hardly turn the eigenvectors."""
+_REORDER_BYTES = 24 * 2**20
 
 Directions = Callable[[Tensor, Tensor, Tensor], Tensor]
 """From outputs [n, width], targets and row numbers [R, n] to directions [R, n, width]."""
@@ -33,9 +34,9 @@ class Problem:
     chunk_bytes: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class Survey:
-    """What one pass shows, without keeping any row."""
+    """What one pass shows."""
 
     problem: Problem
     directions: Directions
@@ -43,9 +44,24 @@ class Survey:
     """‖r‖²/N for every row [N, rows per example], on the CPU. Their sum is the trace."""
     mean_row: Tensor
     mean_nll: float
+    kept: Rows | None
+    """All rows, lightest first, for as long as there is room. It saves computing them again."""
+
+    @cached_property
+    def lightest_first(self) -> Tensor:
+        return self.masses.flatten().argsort(stable=True)
+
+    @property
+    def kept_bytes(self) -> int:
+        return _bytes_for(self.problem.derivatives, self.kept.count) if self.kept else 0
 
     def rows(self, chosen: Tensor, most: int) -> Iterator[Rows]:
         """The rows with the given flat numbers, over √N, at most `most` at a time."""
+        if self.kept:
+            for places in self.lightest_first.argsort()[chosen].sort().values.split(most):
+                run = slice(int(places[0]), int(places[-1]) + 1)
+                yield self.kept.take(run if places.diff().eq(1).all() else places)
+            return
         derivatives, examples = self.problem.derivatives, self.problem.examples
         size = min(most, derivatives.chunks(1, 0, self.problem.chunk_bytes)[0])
         for numbers in chosen.split(size):
@@ -60,7 +76,7 @@ class Survey:
         """A rough estimate, from a few rows drawn in proportion to their mass."""
         cumulative = self.masses.flatten().cumsum(0)
         trace, derivatives = float(cumulative[-1]), self.problem.derivatives
-        row_bytes = 16 * sum(map(sum, derivatives.layout))
+        row_bytes = 16 * derivatives.row_floats
         count = max(1, min(64, self.problem.chunk_bytes // row_bytes))
         quantiles = (torch.arange(count).double() + 0.5) / count
         parts = list(self.rows(torch.searchsorted(cumulative, trace * quantiles), count))
@@ -69,22 +85,29 @@ class Survey:
         return trace * float(torch.linalg.eigvalsh(gram / lengths.outer(lengths))[-1]) / count
 
 
-def survey_gradients(problem: Problem) -> Survey:
+def survey_gradients(problem: Problem, room: int) -> Survey:
+    """Keeps the rows if they fit in `room` bytes."""
     gradient = problem.likelihood.nll_gradient
-    return _survey(problem, lambda outputs, targets, _: gradient(outputs, targets)[None], 1)
+    return _survey(problem, lambda outputs, targets, _: gradient(outputs, targets)[None], 1, room)
 
 
-def survey_ggn(problem: Problem) -> Survey:
+def survey_ggn(problem: Problem, room: int) -> Survey:
     roots, rank = problem.likelihood.fisher_rows, problem.likelihood.fisher_rank
     per_example = rank(problem.derivatives.width)
-    return _survey(problem, lambda outputs, _, columns: roots(outputs, columns), per_example)
+    return _survey(problem, lambda outputs, _, columns: roots(outputs, columns), per_example, room)
 
 
-def _survey(problem: Problem, directions: Directions, per_example: int) -> Survey:
+def _bytes_for(derivatives: Derivatives, rows: int) -> int:
+    return rows * derivatives.row_floats * derivatives.dtype.itemsize
+
+
+def _survey(problem: Problem, directions: Directions, per_example: int, room: int) -> Survey:
     derivatives, count = problem.derivatives, len(problem.examples)
     size, at_once = derivatives.chunks(per_example, 0, problem.chunk_bytes)
     masses = torch.empty(count, per_example, dtype=torch.float64, device=derivatives.device)
-    total, nll = masses.new_zeros(1, derivatives.size), masses.new_zeros(())
+    total, nll = masses.new_zeros(derivatives.size, 1), masses.new_zeros(())
+    subtotal = torch.empty_like(total, dtype=derivatives.dtype)
+    keep, kept = _bytes_for(derivatives, masses.numel()) <= room, None
     with progress_bar("Gradients", count, "examples") as bar:
         for span in spans(count, size):
             batch = problem.examples[span]
@@ -93,10 +116,14 @@ def _survey(problem: Problem, directions: Directions, per_example: int) -> Surve
             nll += problem.likelihood.nll(outputs, targets).sum()
             for part in spans(per_example, at_once):
                 columns = column_grid(torch.arange(part.start, part.stop), outputs)
-                rows = pullback(directions(outputs, targets, columns))
+                rows = pullback(directions(outputs, targets, columns) / count**0.5)
                 norms = rows.squared_norms(derivatives.dtype)
                 masses[span, part] = norms.T
-                rows.add_combinations(total, torch.ones_like(norms)[..., None])
+                rows.add_combinations(subtotal.zero_(), torch.ones_like(norms)[..., None])
+                total += subtotal
+                if keep := keep and rows.layout == derivatives.layout:
+                    kept = kept or rows.blank(masses.numel(), derivatives.dtype)
+                    kept.grouped(per_example).put((part, span), rows)
             bar.update(len(batch))
     if not masses.isfinite().all():
         row = int((~masses.isfinite()).nonzero()[0, 0])
@@ -104,7 +131,11 @@ def _survey(problem: Problem, directions: Directions, per_example: int) -> Surve
             f"The gradient of example {row} is NaN or infinite. Check that it is scaled like the "
             "data that the model was trained on."
         )
-    return Survey(problem, directions, masses.cpu() / count, total[0] / count, float(nll) / count)
+    mean_row, mean_nll = total[:, 0] / count**0.5, float(nll) / count
+    survey = Survey(problem, directions, masses.cpu(), mean_row, mean_nll, kept if keep else None)
+    if survey.kept:  # then the heavy rows and the light ones need no copies
+        survey.kept.reorder(survey.lightest_first, min(problem.chunk_bytes, _REORDER_BYTES))
+    return survey
 
 
 def column_grid(columns: Tensor, outputs: Tensor) -> Tensor:
@@ -118,31 +149,38 @@ class RowMatrix:
     def __init__(
         self, survey: Survey, dtype: torch.dtype, centred: bool, chosen: Tensor | None = None
     ) -> None:
-        self._survey, self.dtype, self.device = survey, dtype, survey.mean_row.device
+        self.survey, self.dtype, self.device = survey, dtype, survey.mean_row.device
         self.mean = survey.mean_row.to(dtype) if centred else None
         self._chosen = torch.arange(survey.masses.numel()) if chosen is None else chosen
         self.height, self.width = len(self._chosen), survey.problem.derivatives.size
         self.trace = float(survey.masses.flatten()[self._chosen].sum())
         self.trace -= centred * float(survey.mean_row.square().sum())
-        self.layout = survey.problem.derivatives.layout
+        self.row_floats = survey.problem.derivatives.row_floats
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether its bands are views of the survey's rows."""
+        return bool(self.survey.kept) and self.dtype == self.survey.problem.derivatives.dtype
 
     def heavy_and_light(self, least_heavy: int) -> "tuple[RowMatrix, RowMatrix] | None":
         """Split the rows, if many are light. A trained classifier is sure of most examples."""
-        ascending, order = self._survey.masses.flatten().sort(stable=True)
-        light = int((ascending.cumsum(0) <= LIGHT_SHARE * self.trace).sum())
+        order = self.survey.lightest_first
+        light = int(
+            (self.survey.masses.flatten()[order].cumsum(0) <= LIGHT_SHARE * self.trace).sum()
+        )
         # Searching fewer than a third saves little, and makes a costly second search likelier.
         light = min(light, self.height - least_heavy, self.height * 2 // 3)
         # A small gradient is not a small deviation from the mean, so centred rows stay together.
         if self.mean is not None or light < self.height / 4:
             return None
-        part = partial(RowMatrix, self._survey, self.dtype, False)
+        part = partial(RowMatrix, self.survey, self.dtype, False)
         return part(order[light:].sort().values), part(order[:light].sort().values)
 
     def bands(self, most: int) -> Iterator[Rows]:
         """All rows, regrouped into bands of up to `most`, on which products run faster."""
         waiting: list[Rows] = []
         with progress_bar("Curvature", self.height, "rows") as bar:
-            for rows in self._survey.rows(self._chosen, most):
+            for rows in self.survey.rows(self._chosen, most):
                 full = sum(each.count for each in waiting) + rows.count > most
                 if full or (waiting and rows.layout != waiting[0].layout):
                     band, waiting = joined(waiting, self.dtype), []

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from sigmahat.delta.band_products import BandProducts
+from sigmahat.delta.budget import MatrixBudget
 from sigmahat.delta.eigensolver import Eigensolver, Operator, least_vectors
-from sigmahat.delta.products import add_gram, large_zeros, matmul, mirror
+from sigmahat.delta.products import add_gram, large_copy, large_zeros, mirror
 from sigmahat.delta.row_matrix import RowMatrix
 from sigmahat.delta.rows import Rows
 from sigmahat.delta.spectrum import Spectrum
@@ -52,19 +53,30 @@ def cheapest_route(costs: dict[str, Cost], floats: int) -> str:
     return min(fitting or ["streamed"], key=lambda name: costs[name].work)
 
 
+def _block(rank: int, recomputing: bool) -> int:
+    """A search takes about 2K products and five blocks more, so a small K wants small blocks."""
+    return _STREAMED_BLOCK if recomputing else min(_BLOCK, 16 * (1 + rank // 128))
+
+
 class RowSpectrum:
-    def __init__(self, matrix: RowMatrix, planned_rank: int, room: int) -> None:
-        self._matrix = matrix
+    def __init__(self, matrix: RowMatrix, planned_rank: int, budget: MatrixBudget) -> None:
+        self._matrix, self._planned_rank, itemsize = matrix, planned_rank, matrix.dtype.itemsize
         self._stored: list[Rows] = []
-        self._products = BandProducts(matrix, room // 8)
-        self._floats, costs = room * 7 // 8 // matrix.dtype.itemsize, self._costs(planned_rank)
+        self._products = BandProducts(matrix, budget.for_bands)
+        self._floats, costs = budget.for_search // itemsize, self._costs(planned_rank)
         self._route = cheapest_route(costs, self._floats)
-        spare = self._floats - costs[self._route].held
-        self._solver = Eigensolver(self._operator(), spare * matrix.dtype.itemsize)
+        held, kept = costs[self._route].held, matrix.survey.kept_bytes // itemsize
+        if self._route in ("stored", "kernel") and matrix.is_kept:
+            kept -= matrix.height * matrix.row_floats  # the same memory
+        # With just the least that it needs a search restarts often, which is the greater cost.
+        if held + kept + 3 * costs[self._route].solver // 2 > self._floats:
+            matrix.survey.kept, kept = None, 0
+        self._floats -= kept
+        self._solver = Eigensolver(self._operator(), (self._floats - held) * itemsize)
 
     def _costs(self, rank: int) -> dict[str, Cost]:
-        n, p = self._matrix.height, self._matrix.width
-        return route_costs(n, p, sum(map(sum, self._matrix.layout)), rank)
+        matrix = self._matrix
+        return route_costs(matrix.height, matrix.width, matrix.row_floats, rank)
 
     def has_room_for(self, rank: int) -> bool:
         cost = self._costs(rank)[self._route]
@@ -87,15 +99,14 @@ class RowSpectrum:
     def _operator(self) -> Operator:
         matrix = self._matrix
         operator = partial(Operator, dtype=matrix.dtype, device=matrix.device)
-        if self._route == "streamed":
-            return operator(matrix.width, times=self._products.times, block=_STREAMED_BLOCK)
-        if self._route != "weights":
-            self._stored = list(self._products.bands())
-        if self._route == "stored":
+        block = _block(self._planned_rank, self._route == "streamed" and not matrix.survey.kept)
+        if self._route in ("stored", "kernel"):
+            self._stored = list(self._products.bands(self._planned_rank))
+        if self._route in ("stored", "streamed"):
             times = partial(self._products.times, stored=self._stored)
-            return operator(matrix.width, times=times, block=_BLOCK)
+            return operator(matrix.width, times=lambda v: times(large_copy(v.T)).T, block=block)
         gram = self._weight_gram() if self._route == "weights" else self._kernel()
-        return operator(len(gram), times=lambda v: matmul(v, gram), block=_BLOCK, matrix=gram)
+        return operator(len(gram), times=lambda v: v @ gram, block=block, matrix=gram)
 
     def _zeros(self, rows: int, columns: int) -> Tensor:
         return large_zeros(rows, columns, self._matrix.dtype, self._matrix.device)
@@ -103,8 +114,8 @@ class RowSpectrum:
     def _weight_gram(self) -> Tensor:
         matrix = self._matrix
         gram = self._zeros(matrix.width, matrix.width)
-        for band in self._products.bands(dense=True):
-            add_gram(gram, band.dense()[0].T.contiguous())
+        for band in self._products.dense_bands():
+            add_gram(gram, band.T.contiguous())
         mirror(gram)
         return gram if matrix.mean is None else gram.addr_(matrix.mean, matrix.mean, alpha=-1)
 
@@ -128,11 +139,8 @@ class RowSpectrum:
         """From eigenvectors of the n × n matrix to those of the P × P one."""
         if self._matrix.mean is not None:
             vectors = vectors - vectors.mean(0)
-        lifted, step = (
-            self._zeros(vectors.shape[1], self._matrix.width),
-            self._products.vectors_at_once,
-        )
+        lifted = self._zeros(self._matrix.width, vectors.shape[1])
         for rows, band in self._placed_bands():
-            for total, part in zip(lifted.split(step), vectors[rows].split(step, 1), strict=True):
-                band.add_combinations(total, part[None])
-        return torch.nn.functional.normalize(lifted, eps=1e-30, out=lifted).T.contiguous()
+            band.add_combinations(lifted, vectors[None, rows])
+        squares = sum(part.square().sum(0).double() for part in lifted.split(4096))
+        return lifted.div_(torch.as_tensor(squares).sqrt().clamp_min(1e-30).to(lifted))

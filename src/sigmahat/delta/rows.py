@@ -1,17 +1,22 @@
-"""Derivatives by the weights, for R directions of each of n examples, a block per weight tensor.
+"""Derivatives by the weights, for R directions of each of n examples, in blocks of weights.
 
 A row's coordinates run through the trainable weights in order. Within one, they run as
-(kernel positions…, inputs, outputs), the order in which the fast path's products come out.
+(kernel positions…, inputs, outputs), the order in which the fast path's products come out. A bias
+that follows its weight thus looks like the weight of one more input.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 
 import torch
 from torch import Tensor
 
-from sigmahat.delta.products import large_zeros, matmul
+from sigmahat.core.examples import spans
+from sigmahat.delta.products import large_zeros
+
+_TILE_FLOATS = 2**20  # scratch of this size stays in a CPU's cache
+_GPU_TILE_FLOATS = 2**24
 
 
 def in_row_order(weight: Tensor, leading: int = 0) -> Tensor:
@@ -49,12 +54,14 @@ class Dense:
     def dense(self) -> Tensor:
         return self.values
 
-    def times(self, vectors: Tensor) -> Tensor:
-        flat = self.values.flatten(0, 1).to(vectors.dtype)
-        return matmul(flat, vectors).unflatten(0, self.values.shape[:2])
+    def mixed(self, weights: Tensor) -> "Dense":
+        return Dense(mix(self.values, weights))
 
-    def combined(self, coefficients: Tensor) -> Tensor:
-        return matmul(coefficients.flatten(0, 1).T, self.values.flatten(0, 1))
+    def add_product(self, total: Tensor, vectors: Tensor) -> None:
+        total.flatten(0, 1).addmm_(self.values.flatten(0, 1).to(vectors.dtype), vectors)
+
+    def add_combinations(self, total: Tensor, coefficients: Tensor) -> None:
+        total.addmm_(self.values.flatten(0, 1).T, coefficients.flatten(0, 1))
 
 
 @dataclass(frozen=True)
@@ -77,19 +84,50 @@ class Outer:
     def dense(self) -> Tensor:
         return (self.inputs[..., None] * self.gradients[:, :, None, :]).flatten(2)
 
-    def times(self, vectors: Tensor) -> Tensor:
-        # The input is the same for all R directions, so contracting it first saves a factor R.
-        inputs, gradients = (factor.to(vectors.dtype) for factor in self.factors)
-        shared = matmul(inputs[0], vectors.view(inputs.shape[2], -1))
-        per_example = shared.view(len(shared), -1, vectors.shape[1])
-        return (gradients.transpose(0, 1) @ per_example).transpose(0, 1)
+    def mixed(self, weights: Tensor) -> "Outer":
+        return Outer(self.inputs, mix(self.gradients, weights))
 
-    def combined(self, coefficients: Tensor) -> Tensor:
-        if len(coefficients) == 1:
-            weighted = self.gradients[0, :, :, None] * coefficients[0, :, None, :]
-        else:
-            weighted = self.gradients.permute(1, 2, 0) @ coefficients.transpose(0, 1)
-        return matmul(self.inputs[0].T, weighted.flatten(1)).view(self.size, -1).T
+    def add_product(self, total: Tensor, vectors: Tensor) -> None:
+        # The input is the same for all R directions, so contracting it first saves a factor R.
+        used, inputs = self._used_inputs
+        inputs = inputs.to(vectors.dtype)
+        for gradients, tile in self._tiles(vectors):
+            shared = (inputs @ tile[used]).view(len(inputs), -1, vectors.shape[1])
+            if len(total) == 1:
+                total[0, :, None].baddbmm_(gradients.transpose(0, 1), shared)
+            else:
+                total += (gradients.transpose(0, 1) @ shared).transpose(0, 1)
+
+    def add_combinations(self, total: Tensor, coefficients: Tensor) -> None:
+        used, inputs = self._used_inputs
+        for gradients, tile in self._tiles(total):
+            if len(coefficients) == 1:
+                weighted = gradients[0, :, :, None] * coefficients[0, :, None, :]
+            else:
+                weighted = gradients.permute(1, 2, 0) @ coefficients.transpose(0, 1)
+            if isinstance(used, slice):
+                tile.addmm_(inputs.T, weighted.flatten(1))
+            else:
+                tile[used] += inputs.T @ weighted.flatten(1)
+
+    @cached_property
+    def _used_inputs(self) -> tuple[Tensor | slice, Tensor]:
+        """Their numbers and values [n, used]. Padding or one-hot coding can leave most at zero."""
+        inputs = self.inputs[0]
+        used = inputs.abs().amax(0).nonzero()[:, 0]
+        return (used, inputs[:, used]) if 4 * len(used) < inputs.shape[1] else (slice(None), inputs)
+
+    def _tiles(self, vectors: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """For a few outputs o at a time, as a product passes through [n, o, K]: their gradients
+        [R, n, o], and a view [I, o·K] of their part of `vectors` [I·O, K]."""
+        used, inputs = self._used_inputs
+        _, count, outputs = self.gradients.shape
+        height = count if isinstance(used, slice) else max(inputs.shape)
+        floats = _TILE_FLOATS if vectors.is_cpu else _GPU_TILE_FLOATS
+        by_output = vectors.view(-1, outputs, vectors.shape[1])
+        for span in spans(outputs, max(1, floats // (height * vectors.shape[1]))):
+            gradients = self.gradients[..., span].to(vectors.dtype).contiguous()
+            yield gradients, by_output[:, span].view(len(by_output), -1)
 
 
 Block = Dense | Outer
@@ -118,39 +156,81 @@ class Rows:
         norm = partial(torch.linalg.vector_norm, dim=2, dtype=dtype)
         return _sum(reduce(torch.mul, map(norm, block.factors)).square() for block in self.blocks)
 
+    def mixed(self, weights: Tensor) -> "Rows":
+        return Rows([block.mixed(weights) for block in self.blocks])
+
     def times(self, vectors: Tensor) -> Tensor:
         """The rows times `vectors` [P, K]: [R, n, K]."""
-        parts = vectors.split([block.size for block in self.blocks])
-        return _sum(block.times(part) for block, part in zip(self.blocks, parts, strict=True))
+        total = vectors.new_zeros(*self.blocks[0].factors[-1].shape[:2], vectors.shape[1])
+        for block, part in self._beside(vectors):
+            block.add_product(total, part)
+        return total
 
     def add_combinations(self, total: Tensor, coefficients: Tensor) -> None:
-        """Add to `total` [K, P] the sums of all rows weighted by `coefficients` [R, n, K]."""
-        parts = total.split([block.size for block in self.blocks], dim=1)
-        for block, part in zip(self.blocks, parts, strict=True):
-            part += block.combined(coefficients)
+        """Add to `total` [P, K] the sums of all rows weighted by `coefficients` [R, n, K]."""
+        for block, part in self._beside(total):
+            block.add_combinations(part, coefficients)
+
+    def _beside(self, vectors: Tensor) -> Iterator[tuple[Block, Tensor]]:
+        return zip(self.blocks, vectors.split([block.size for block in self.blocks]), strict=True)
 
     def kernel(self, other: "Rows") -> Tensor:
         """The inner products with other rows [n, m], for R = 1. Two outer products have the
         product of their factors' inner products, which is far cheaper."""
         if self.layout != other.layout:
-            return matmul(self.dense()[0], other.dense()[0].T)
+            return self.dense()[0] @ other.dense()[0].T
         return _sum(
-            reduce(torch.Tensor.mul_, map(lambda a, b: matmul(a[0], b[0].T), x.factors, y.factors))
+            reduce(torch.Tensor.mul_, map(lambda a, b: a[0] @ b[0].T, x.factors, y.factors))
             for x, y in zip(self.blocks, other.blocks, strict=True)
         )
 
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Rows":
+        """With the function applied to every factor."""
+        return Rows([type(block)(*map(function, block.factors)) for block in self.blocks])
+
+    def blank(self, count: int, dtype: torch.dtype) -> "Rows":
+        """Room for `count` examples with this layout and R = 1."""
+        blank = self.map(lambda each: large_zeros(count, each.shape[2], dtype, each.device)[None])
+        return blank.map(Tensor.zero_)  # all threads share the page faults
+
+    def grouped(self, directions: int) -> "Rows":
+        """A view of R = 1 rows, in which each run of `directions` is one example's."""
+        return self.map(lambda factor: factor[0].unflatten(0, (-1, directions)).transpose(0, 1))
+
+    def put(self, place: tuple[slice, slice], rows: "Rows") -> None:
+        """Overwrite some directions of some examples."""
+        for mine, theirs in zip(self.blocks, rows.blocks, strict=True):
+            for target, source in zip(mine.factors, theirs.factors, strict=True):
+                target[place] = source
+
+    def take(self, examples: Tensor | slice) -> "Rows":
+        return self.map(lambda factor: factor[:, examples])
+
+    def reorder(self, order: Tensor, scratch_bytes: int) -> None:
+        """Move example `order[i]` to place i, for R = 1, without a second copy of the rows."""
+        for factor in (factor[0] for block in self.blocks for factor in block.factors):
+            step = max(1, scratch_bytes // (len(factor) * factor.itemsize))
+            for columns in factor.split(step, dim=1):
+                columns.copy_(columns.index_select(0, order.to(factor.device)))
+
 
 def joined(parts: Sequence[Rows], dtype: torch.dtype) -> Rows:
-    """The examples of several parts with one layout and R = 1, in new memory."""
-    blocks: list[Block] = []
-    for matching in zip(*(part.blocks for part in parts), strict=True):
-        factors = []
-        for pieces in zip(*(block.factors for block in matching), strict=True):
-            count, width = sum(part.count for part in parts), pieces[0].shape[2]
-            room = large_zeros(count, width, dtype, pieces[0].device)
-            factors.append(torch.cat([piece[0] for piece in pieces], out=room)[None])
-        blocks.append(type(matching[0])(*factors))
-    return Rows(blocks)
+    """The examples of several parts with one layout and R = 1."""
+    if len(parts) == 1:
+        return parts[0].map(lambda factor: factor.to(dtype).contiguous())
+    whole, start = parts[0].blank(sum(part.count for part in parts), dtype), 0
+    for part in parts:
+        whole.put((slice(1), slice(start, start + part.count)), part)
+        start += part.count
+    return whole
+
+
+def mix(values: Tensor, weights: Tensor) -> Tensor:
+    """For each example, the sum of `values` [R, n, m] with `weights` [R, n]: [1, n, m]."""
+    weights, total = weights.to(values)[..., None], torch.zeros_like(values[:1])
+    for value, weight in zip(values, weights, strict=True):
+        total.addcmul_(value, weight)
+    return total
 
 
 def _sum(terms: Iterable[Tensor]) -> Tensor:

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from sigmahat.delta.products import matmul
+_FLOAT32_RANGE = 1e4  # float32 rounds λ₁ by 0.1% of an eigenvalue that is this much smaller
+_FLOAT32_BLUR = 8 * torch.finfo(torch.float32).eps
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +38,17 @@ class Spectrum:
             return 0.0
         return float(self.values[:rank][-1])
 
+    def lost_in_rounding(self, l2: float) -> bool:
+        """Whether the last eigenvalue is too small beside the first for the precision."""
+        return self._out_of_range(self.ceiling(len(self.values)) + l2)
+
+    def blur(self, l2: float) -> float:
+        """The share of ‖f‖² by which rounding can move the remainder, where that matters."""
+        return _FLOAT32_BLUR if self._out_of_range(l2) else 0.0
+
+    def _out_of_range(self, value: float) -> bool:
+        return self.vectors.dtype == torch.float32 and self.ceiling(1) > _FLOAT32_RANGE * value
+
     def truncated(self, rank: int) -> "Spectrum":
         if rank >= len(self.values):
             return self
@@ -55,4 +67,4 @@ class Spectrum:
         if self.vectors.shape[0] == self.vectors.shape[1]:
             elsewhere = 0.0
         factors = (function(self.values) - elsewhere).to(self.vectors)
-        return elsewhere * rows + matmul(matmul(rows, self.vectors) * factors, self.vectors.T)
+        return elsewhere * rows + (rows @ self.vectors * factors) @ self.vectors.T

@@ -5,9 +5,9 @@ ordinary backward pass over a batch yields the latter for every example. The tap
 torch call that touches a trainable weight, so a use that it has no rule for can't go unnoticed.
 """
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -58,47 +58,66 @@ class LayerCall:
     def positional(self) -> list[Any]:
         return [value for key, value in self.arguments.items() if isinstance(key, int)]
 
-    def block(self, slot: int | str, gradients: Sequence[Tensor]) -> Block:
-        """The derivative by one weight, given the output's gradient for each direction."""
-        if self.patches is None:
-            return self._by_autograd(slot, gradients)
+    @property
+    def is_product(self) -> bool:
+        """Whether the layer just multiplies patches of its input by its weight."""
+        if self.function is functional.linear:
+            return True
+        return is_plain_convolution(self.function, self.positional) and self.positional[6] == 1
+
+    def blocks(self, gradients: Sequence[Tensor], shared: set[int]) -> dict[range, Block]:
+        """The derivatives by the weights with these numbers, given the output's gradient for each
+        direction. `shared` weights are also used elsewhere, and get blocks of their own."""
+        if not self.is_product:
+            slots = self.weights.items()
+            return {range(n, n + 1): self._by_autograd(slot, gradients) for slot, n in slots}
         if self.function is not functional.linear:
             gradients = [gradient.movedim(1, -1) for gradient in gradients]
-        count, positions, size = self.patches.shape
-        gradients = [gradient.reshape(count, positions, -1) for gradient in gradients]
-        if slot in (2, "bias"):
-            return Dense(torch.stack([gradient.sum(1) for gradient in gradients]))
+        gradients = [each.reshape(len(each), -1, each.shape[-1]) for each in gradients]
+        weight = self.weights.get(1, self.weights.get("weight"))
+        bias = self.weights.get(2, self.weights.get("bias"))
+        blocks: dict[range, Block] = {}
+        together = weight is not None and bias == weight + 1 and not {weight, bias} & shared
+        if weight is not None:
+            blocks[range(weight, weight + 1 + together)] = self._product(gradients, together)
+        if bias is not None and not together:
+            blocks[range(bias, bias + 1)] = Dense(torch.stack([each.sum(1) for each in gradients]))
+        return blocks
+
+    def _product(self, gradients: Sequence[Tensor], with_bias: bool) -> Block:
+        patches = self._patches(with_bias)
+        count, positions, size = patches.shape
         if positions == 1:
-            return Outer(self.patches.transpose(0, 1), torch.stack(gradients)[:, :, 0])
-        values = self.patches.new_empty(len(gradients), count, size, gradients[0].shape[2])
+            return Outer(patches.transpose(0, 1), torch.stack(list(gradients))[:, :, 0])
+        values = patches.new_empty(len(gradients), count, size, gradients[0].shape[2])
         for gradient, result in zip(gradients, values, strict=True):
-            torch.bmm(self.patches.mT, gradient, out=result)
+            torch.bmm(patches.mT, gradient, out=result)
         return Dense(values.flatten(2))
 
-    @cached_property
-    def patches(self) -> Tensor | None:
-        """What the weight multiplies [n, positions, size], if the layer is a plain product."""
-        inputs = self.inputs
+    def _patches(self, with_bias: bool) -> Tensor:
+        """What the weight multiplies, and then a one for the bias: [n, positions, size]."""
+        windows, axes = self._windows()
+        count, positions, size = len(windows), windows.shape[1:-axes], windows.shape[-axes:]
+        if axes > 1 and size[-1] <= _FEW_CHANNELS:  # then copying along an image's rows is faster
+            patches = windows.new_empty(count, size.numel() + with_bias, positions.numel()).mT
+        else:
+            patches = windows.new_empty(count, positions.numel(), size.numel() + with_bias)
+        patches[..., : size.numel()].view(windows.shape).copy_(windows)
+        patches[..., size.numel() :] = 1
+        return patches
+
+    def _windows(self) -> tuple[Tensor, int]:
+        """A view [n, positions…, patch…] of the input, and how many axes a patch has."""
         if self.function is functional.linear:
-            return inputs.reshape(len(inputs), -1, inputs.shape[-1])
-        if not is_plain_convolution(self.function, self.positional):
-            return None
-        _, weight, _, stride, padding, dilation, groups = self.positional
-        if groups != 1:
-            return None
-        windows = inputs.movedim(1, -1)
+            return self.inputs, 1
+        _, weight, _, stride, padding, dilation, _ = self.positional
+        windows = self.inputs.movedim(1, -1)
         if any(padding):
             windows = functional.pad(windows, (0, 0, *(p for p in padding[::-1] for _ in "lr")))
         for axis, size in enumerate(weight.shape[2:]):
             extent = (size - 1) * dilation[axis] + 1
             windows = windows.unfold(axis + 1, extent, stride[axis])[..., :: dilation[axis]]
-        windows, size = windows.movedim(inputs.ndim - 1, -1), weight[0].numel()
-        if inputs.shape[1] > _FEW_CHANNELS:
-            return windows.reshape(len(inputs), -1, size)
-        # With few channels the copy is faster along the image's rows.
-        positions = tuple(range(1, inputs.ndim - 1))
-        turned = windows.movedim(positions, tuple(axis - len(positions) - 1 for axis in positions))
-        return turned.reshape(len(inputs), size, -1).mT
+        return windows.movedim(weight.ndim - 1, -1), weight.ndim - 1
 
     def _by_autograd(self, slot: int | str, gradients: Sequence[Tensor]) -> Dense:
         def paired(weight: Tensor, example: Tensor, gradient: Tensor) -> Tensor:
@@ -152,19 +171,20 @@ class Tape(TorchFunctionMode):
             torch.autograd.grad(outputs, edges, direction, retain_graph=True, allow_unused=True)
             for direction in directions
         ]
-        blocks: dict[int, Block] = {}
+        uses = Counter(number for call in self._calls for number in call.weights.values())
+        shared = {number for number, count in uses.items() if count > 1}
+        blocks: dict[range, Block] = {}
         with torch.no_grad():
             for call, gradients in zip(self._calls, zip(*passes, strict=True), strict=True):
-                for slot, number in call.weights.items() if gradients[0] is not None else ():
-                    block = call.block(slot, gradients)
-                    tied = blocks.get(number)
-                    blocks[number] = Dense(tied.dense() + block.dense()) if tied else block
-        return Rows(
-            [
-                blocks.get(number) or Dense(weight.new_zeros(*directions.shape[:2], weight.numel()))
-                for number, weight in enumerate(self._weights)
-            ]
-        )
+                found = {} if gradients[0] is None else call.blocks(gradients, shared)
+                for numbers, block in found.items():
+                    tied = blocks.get(numbers)
+                    blocks[numbers] = Dense(tied.dense() + block.dense()) if tied else block
+        for unused in set(range(len(self._weights))).difference(*blocks):
+            weight = self._weights[unused]
+            zeros = weight.new_zeros(*directions.shape[:2], weight.numel())
+            blocks[range(unused, unused + 1)] = Dense(zeros)
+        return Rows([blocks[numbers] for numbers in sorted(blocks, key=min)])
 
 
 def _items(values: Any) -> list[Any]:
