@@ -172,3 +172,14 @@ def test_the_kernel_route_keeps_directions_that_the_data_never_show(monkeypatch)
         )
         < 1e-5
     )
+
+
+def test_auto_rank_measures_the_bounds_once_for_each_rank(monkeypatch):
+    ranks, measure = [], fitting._relative_error
+    monkeypatch.setattr(
+        fitting, "_relative_error", lambda p, each: ranks.append(each[0].rank) or measure(p, each)
+    )
+    model, x, y = mlp(3, 20, 30), torch.randn(900, 20), targets("categorical", 900)
+    delta = sh.Delta.fit(model, (x, y), likelihood="categorical", l2=0.01, tolerance=0.05)
+    assert ranks == sorted(set(ranks))
+    assert ranks[-1] == delta.rank

@@ -18,9 +18,10 @@ class BandProducts:
     def _rows_for(self, floats_per_row: int, bands: int = 1) -> int:
         return max(1, min(bands * _BAND_ROWS, self._floats // floats_per_row))
 
-    def bands(self, vectors: int) -> Iterator[Rows]:
+    def bands(self, vectors: int, lasting: bool = False) -> Iterator[Rows]:
         """With room for their products with that many vectors."""
-        return self._matrix.bands(self._rows_for(2 * self._matrix.row_floats + 3 * vectors))
+        most = self._rows_for(2 * self._matrix.row_floats + 3 * vectors)
+        return self._matrix.bands(most, lasting)
 
     def dense_bands(self) -> Iterator[Tensor]:
         """Multiplied out [n, P], and taller, for a Gram matrix."""

@@ -15,8 +15,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sigmahat.delta.eigensolver import TOLERANCE
 from sigmahat.delta.estimators import ESTIMATORS
 from sigmahat.delta.spectrum import Spectrum
+
+_REMAINDER_ROUNDING = 8  # in units of the last digit of ‖f‖²
 
 
 class Projected(NamedTuple):
@@ -80,11 +83,14 @@ class Covariance:
         seen = rows[self.matrices[0]]
         norms, squares = seen.norms, seen.squares[:, : self.rank]
         result = self._deviations(rows, self.inverted.remainder(norms, squares))
-        if blur := self.inverted.blur(self.l2):
+        # The remainder is a difference, and Σ magnifies its rounding by up to λ₁/λ.
+        eps = torch.finfo(norms.dtype).eps
+        if eps * self.inverted.ceiling(1) > TOLERANCE * self.l2:
             for bound, sign in ((1, -1), (2, 1)):
-                remainder = self.inverted.remainder(norms * (1 + sign * blur), squares)
+                blurred = norms * (1 + sign * _REMAINDER_ROUNDING * eps)
+                remainder = self.inverted.remainder(blurred, squares)
                 result[bound] = self._deviations(rows, remainder)[bound]
-            result[1] = result[1].minimum(result[0])
+            result[1] = result[1].minimum(result[0])  # a product's can fall as the remainder grows
         return result
 
     def _deviations(self, rows: Mapping[str, Projected], remainder: Tensor) -> Tensor:

@@ -138,10 +138,7 @@ class _Search:
             if request.l2 is None:
                 count = len(problem.examples)
                 l2 = likeliest_l2(drafts[request.matrices[0]], rank, count, self.squared_norm)
-            if any(draft.lost_in_rounding(l2) for draft in drafts.values()) and (
-                request.bytes_needed(problem, torch.float64, max(rank, _LEAST_AUTO_RANK))
-                <= request.budget.total
-            ):
+            if dtype != torch.float64 and self._wants_float64(drafts, rank, l2):
                 del solvers, drafts  # their memory is needed
                 return self.run(torch.float64)
             excess = self._excess(drafts, rank, l2)
@@ -161,6 +158,11 @@ class _Search:
             else HeavyFirst(RowMatrix(survey, dtype, centred=name == "scatter"), rank, budget)
             for name, survey in self.surveys.items()
         }
+
+    def _wants_float64(self, spectra: dict[str, Spectrum], rank: int, l2: float) -> bool:
+        needed = self.request.bytes_needed(self.problem, torch.float64, max(rank, _LEAST_AUTO_RANK))
+        coarse = any(each.rounding(l2) > TOLERANCE for each in spectra.values())
+        return coarse and needed <= self.request.budget.total
 
     def _excess(self, spectra: dict[str, Spectrum], rank: int, l2: float) -> float:
         request, count = self.request, len(self.problem.examples)
@@ -198,15 +200,10 @@ def _warn_if_doubtful(found: _Found) -> None:
             f"±{found.excess:.0%}. Raise memory_gb or choose fewer weights to tighten them."
         )
     for name, spectrum in found.spectra.items():
-        if spectrum.residual > 2 * TOLERANCE:
+        if (residual := max(spectrum.residual, spectrum.rounding(found.l2))) > 2 * TOLERANCE:
             doubts.append(
-                f"The {name} eigenpairs stopped at a relative residual of {spectrum.residual:.1g}, "
+                f"The {name} eigenpairs stopped at a relative residual of {residual:.1g}, "
                 "so the bounds may not hold. Raise memory_gb, or use a float64 model."
-            )
-        if spectrum.lost_in_rounding(found.l2):
-            doubts.append(
-                f"The smallest {name} eigenvalues may be off by up to 1%, because float64 does not "
-                "fit in memory at this rank. Raise memory_gb, or lower rank."
             )
     for doubt in doubts:
         warnings.warn(doubt, stacklevel=5)

@@ -16,7 +16,7 @@ from sigmahat.core.examples import Examples, spans
 from sigmahat.core.likelihoods import Likelihood
 from sigmahat.core.progress import progress_bar
 from sigmahat.delta.derivatives import Derivatives
-from sigmahat.delta.rows import Rows, joined
+from sigmahat.delta.rows import Rows
 
 LIGHT_SHARE = 5e-4
 """Of the trace. Rows that hold no more than this between them hardly turn the eigenvectors."""
@@ -122,7 +122,8 @@ def _survey(problem: Problem, directions: Directions, per_example: int, room: in
                 rows.add_combinations(subtotal.zero_(), torch.ones_like(norms)[..., None])
                 total += subtotal
                 if keep := keep and rows.layout == derivatives.layout:
-                    kept = kept or rows.blank(masses.numel(), derivatives.dtype)
+                    # Touching the memory at once lets all threads share its page faults.
+                    kept = kept or rows.blank(masses.numel(), derivatives.dtype).map(Tensor.zero_)
                     kept.grouped(per_example).put((part, span), rows)
             bar.update(len(batch))
     if not masses.isfinite().all():
@@ -176,15 +177,23 @@ class RowMatrix:
         part = partial(RowMatrix, self.survey, self.dtype, False)
         return part(order[light:].sort().values), part(order[:light].sort().values)
 
-    def bands(self, most: int) -> Iterator[Rows]:
-        """All rows, regrouped into bands of up to `most`, on which products run faster."""
-        waiting: list[Rows] = []
+    def bands(self, most: int, lasting: bool = False) -> Iterator[Rows]:
+        """All rows, in bands of up to `most`. Unless `lasting`, one may overwrite the last."""
+        chunks = self.survey.rows(self._chosen, most)
         with progress_bar("Curvature", self.height, "rows") as bar:
-            for rows in self.survey.rows(self._chosen, most):
-                full = sum(each.count for each in waiting) + rows.count > most
-                if full or (waiting and rows.layout != waiting[0].layout):
-                    band, waiting = joined(waiting, self.dtype), []
-                    yield band
-                waiting.append(rows)
-                bar.update(rows.count)
-            yield joined(waiting, self.dtype)
+            for band in chunks if self.is_kept else self._regrouped(chunks, most, lasting):
+                yield band
+                bar.update(band.count)
+
+    def _regrouped(self, chunks: Iterator[Rows], most: int, lasting: bool) -> Iterator[Rows]:
+        """Products run faster on more rows than the network does."""
+        band, filled, left = None, 0, self.height
+        for rows in chunks:
+            if band and (filled + rows.count > band.count or rows.layout != band.layout):
+                yield band.take(slice(filled))
+                band, filled = None if lasting or rows.layout != band.layout else band, 0
+            band = band or rows.blank(min(left, most - most % rows.count), self.dtype)
+            band.put((slice(1), slice(filled, filled + rows.count)), rows)
+            filled, left = filled + rows.count, left - rows.count
+        if band:
+            yield band.take(slice(filled))

@@ -101,7 +101,7 @@ class RowSpectrum:
         operator = partial(Operator, dtype=matrix.dtype, device=matrix.device)
         block = _block(self._planned_rank, self._route == "streamed" and not matrix.survey.kept)
         if self._route in ("stored", "kernel"):
-            self._stored = list(self._products.bands(self._planned_rank))
+            self._stored = list(self._products.bands(self._planned_rank, lasting=True))
         if self._route in ("stored", "streamed"):
             times = partial(self._products.times, stored=self._stored)
             return operator(matrix.width, times=lambda v: times(large_copy(v.T)).T, block=block)

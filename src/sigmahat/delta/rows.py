@@ -5,7 +5,7 @@ A row's coordinates run through the trainable weights in order. Within one, they
 that follows its weight thus looks like the weight of one more input.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 
@@ -190,8 +190,7 @@ class Rows:
 
     def blank(self, count: int, dtype: torch.dtype) -> "Rows":
         """Room for `count` examples with this layout and R = 1."""
-        blank = self.map(lambda each: large_zeros(count, each.shape[2], dtype, each.device)[None])
-        return blank.map(Tensor.zero_)  # all threads share the page faults
+        return self.map(lambda each: large_zeros(count, each.shape[2], dtype, each.device)[None])
 
     def grouped(self, directions: int) -> "Rows":
         """A view of R = 1 rows, in which each run of `directions` is one example's."""
@@ -212,17 +211,6 @@ class Rows:
             step = max(1, scratch_bytes // (len(factor) * factor.itemsize))
             for columns in factor.split(step, dim=1):
                 columns.copy_(columns.index_select(0, order.to(factor.device)))
-
-
-def joined(parts: Sequence[Rows], dtype: torch.dtype) -> Rows:
-    """The examples of several parts with one layout and R = 1."""
-    if len(parts) == 1:
-        return parts[0].map(lambda factor: factor.to(dtype).contiguous())
-    whole, start = parts[0].blank(sum(part.count for part in parts), dtype), 0
-    for part in parts:
-        whole.put((slice(1), slice(start, start + part.count)), part)
-        start += part.count
-    return whole
 
 
 def mix(values: Tensor, weights: Tensor) -> Tensor:

@@ -6,9 +6,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-_FLOAT32_RANGE = 1e4  # float32 rounds λ₁ by 0.1% of an eigenvalue that is this much smaller
-_FLOAT32_BLUR = 8 * torch.finfo(torch.float32).eps
-
 
 @dataclass(frozen=True, eq=False)
 class Spectrum:
@@ -38,16 +35,10 @@ class Spectrum:
             return 0.0
         return float(self.values[:rank][-1])
 
-    def lost_in_rounding(self, l2: float) -> bool:
-        """Whether the last eigenvalue is too small beside the first for the precision."""
-        return self._out_of_range(self.ceiling(len(self.values)) + l2)
-
-    def blur(self, l2: float) -> float:
-        """The share of ‖f‖² by which rounding can move the remainder, where that matters."""
-        return _FLOAT32_BLUR if self._out_of_range(l2) else 0.0
-
-    def _out_of_range(self, value: float) -> bool:
-        return self.vectors.dtype == torch.float32 and self.ceiling(1) > _FLOAT32_RANGE * value
+    def rounding(self, l2: float) -> float:
+        """The rounding of the first eigenvalue, as a share of the last one."""
+        smallest = self.ceiling(len(self.values)) + l2
+        return torch.finfo(self.vectors.dtype).eps * self.ceiling(1) / smallest
 
     def truncated(self, rank: int) -> "Spectrum":
         if rank >= len(self.values):
