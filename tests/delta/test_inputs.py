@@ -149,7 +149,7 @@ sh.Delta.fit(model, (x[:9], y[:9]), **settings).predict(x[:1])
 before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 delta = sh.Delta.fit(model, (x, y), **settings)
 whole, some = delta.predict(x[:40]), delta.predict(x[:40], outputs=[999, 3])
-columns = {name: field[:, [999, 3]] for name, field in vars(whole).items()}
+columns = {name: v if v is None else v[:, [999, 3]] for name, v in vars(whole).items()}
 torch.testing.assert_close(vars(some), columns, rtol=1e-4, atol=0)
 print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1e6)
 """

@@ -200,7 +200,8 @@ def _warn_if_doubtful(found: _Found) -> None:
             f"±{found.excess:.0%}. Raise memory_gb or choose fewer weights to tighten them."
         )
     for name, spectrum in found.spectra.items():
-        if (residual := max(spectrum.residual, spectrum.rounding(found.l2))) > 2 * TOLERANCE:
+        rounding = 0 if spectrum.vectors.dtype == torch.float64 else spectrum.rounding(found.l2)
+        if (residual := max(spectrum.residual, rounding)) > 2 * TOLERANCE:
             doubts.append(
                 f"The {name} eigenpairs stopped at a relative residual of {residual:.1g}, "
                 "so the bounds may not hold. Raise memory_gb, or use a float64 model."
