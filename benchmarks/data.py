@@ -44,7 +44,9 @@ def measure(label: str, *arguments: str) -> None:
     if status:
         sys.exit(Path("output.log").read_text())
     wall, busy = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
-    print(f"{label:<14} {wall:7.2f} s {busy:7.2f} core-s {usage.ru_maxrss / 1e6:6.2f} GB", flush=True)
+    print(
+        f"{label:<14} {wall:7.2f} s {busy:7.2f} core-s {usage.ru_maxrss / 1e6:6.2f} GB", flush=True
+    )
 
 
 def main() -> None:
@@ -62,7 +64,9 @@ def main() -> None:
         measure("init", "init", *source)
         measure("run", *run)
         measure("nothing to do", *run)
-        measure("predict", "predict", "results/data/predictors/delta", source[0], "--out", "out.csv")
+        measure(
+            "predict", "predict", "results/data/predictors/delta", source[0], "--out", "out.csv"
+        )
 
 
 if __name__ == "__main__":

@@ -40,7 +40,8 @@ def test_a_group_imports_only_from_those_above_it(group):
 
 
 def test_planning_a_study_loads_nothing_slow():
-    code = "import sys, sigmahat.pipeline.store, sigmahat.cli; print(*sys.modules)"
+    code = "import sys, sigmahat.cli; from sigmahat.pipeline import store, planning, forks"
+    code += "; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
     assert "sigmahat.pipeline.plan" in loaded.split()
     assert not {"torch", "mlflow", "lightning", "pandas", "sklearn"} & set(loaded.split())

@@ -3,3 +3,5 @@ cores: all
 scheduler: greedy
 # Every write is atomic and every result is keyed by its settings, so an interrupted job can rerun.
 rerun-incomplete: true
+# Paths hold the keys of settings and code, so Snakemake need not watch those too.
+rerun-triggers: [mtime]

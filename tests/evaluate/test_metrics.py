@@ -118,4 +118,4 @@ def test_shifts():
         2 * images.std().item(), rel=0.15
     )
     torch.testing.assert_close(found["rotation", 90], images.rot90(1, (2, 3)))
-    assert resembling(images, torch.rand(1, 3, 8, 9)).shape == (3, 3, 8, 9)
+    assert resembling(images, (3, 8, 9)).shape == (3, 3, 8, 9)

@@ -6,7 +6,7 @@ import yaml
 from sigmahat.pipeline.code_keys import code_key
 from sigmahat.pipeline.compute import first_free
 from sigmahat.pipeline.config import ConfigError, parse_study
-from sigmahat.pipeline.plan import make_plan
+from sigmahat.pipeline.planning import make_plan
 
 CONFIGS = Path(__file__).parents[2] / "config"
 
@@ -35,13 +35,13 @@ def test_shipped_configs_are_valid(path):
 )
 def test_the_papers_settings(name, steps, drops, max_rank, timed):
     paper = parse_study(yaml.safe_load((CONFIGS / f"{name}.yaml").read_text()))
-    recipe = paper.training
+    recipe = paper.training.recipe(paper.training.l2)
     assert (recipe.steps, recipe.l2, recipe.batch_size) == (steps, 0.01, 100)
     assert (recipe.shuffle, recipe.drop_dead_units, recipe.warmup) == (False, False, 0)
     for count, step in enumerate(drops):
         rates = recipe.rate(step - 1), recipe.rate(step)
         assert rates == pytest.approx((10.0 ** (-3 - count), 10.0 ** (-4 - count)))
-    assert paper.population_sizes() == {"drwi": 100, "srwi": 100, "delta": 16}
+    assert paper.population_sizes().items() >= {"drwi": 100, "srwi": 100, "delta": 16}.items()
     assert (paper.delta.ranks[-1], paper.timing.rank, paper.timing.replicates) == (
         max_rank,
         timed,

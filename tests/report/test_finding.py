@@ -22,10 +22,19 @@ TIMING = pd.DataFrame(
 
 def finding(r2, slope):
     rows = [
-        ("opg", "drwi", b, k, 0, r2 - 1 / b, slope / (2 if k == 10 else 1))
+        ("opg", "drwi", b, k, 0, r2 - 1 / b, slope / (2 if k == 10 else 1), 0.99)
         for b, k in product((25, 50, 1000), (10, 20, 40))
     ]
-    columns = ["estimator", "bootstrap", "replicates", "rank", "repetition", "r2", "slope"]
+    columns = [
+        "estimator",
+        "bootstrap",
+        "replicates",
+        "rank",
+        "repetition",
+        "r2",
+        "slope",
+        "r2_ceiling",
+    ]
     return find(pd.DataFrame(rows, columns=columns), complete_timing(TIMING, None), None)
 
 

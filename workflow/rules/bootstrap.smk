@@ -1,22 +1,18 @@
-rule predict_members:
-    input:
-        ancient(plan.data_checked),
-        plan.trained("{population}", "{pack}"),
-    output:
-        plan.member_predictions("{population}", "{pack}"),
-    log:
-        plan.log("predict_members-{population}-{pack}"),
-    threads: plan.study.compute.threads
-    shell:
-        "{STAGE} predict_members {wildcards.population} {wildcards.pack} 2>&1 | tee {log:q}"
+for plan in (plan for plan in comparisons if "reduce" in plan.keys):
 
+    rule:
+        name: named(plan, "predict_members")
+        input: ancient(plan.ready), plan.trained("{population}", "{pack}")
+        output: plan.member_predictions("{population}", "{pack}")
+        log: plan.log("predict_members-{population}-{pack}")
+        threads: plan.study.compute.threads
+        params: plan.saved_in, "predict_members"
+        shell: JOB
 
-rule reduce:
-    input:
-        lambda w: [plan.member_predictions(w.population, p) for p in plan.packs[w.population]],
-    output:
-        plan.bootstrap("{population}"),
-    log:
-        plan.log("reduce-{population}"),
-    shell:
-        "{STAGE} reduce {wildcards.population} 2>&1 | tee {log:q}"
+    rule:
+        name: named(plan, "reduce")
+        input: lambda wildcards, plan=plan: plan.all_member_predictions(wildcards.population)
+        output: plan.bootstrap("{population}")
+        log: plan.log("reduce-{population}")
+        params: plan.saved_in, "reduce"
+        shell: JOB

@@ -1,59 +1,47 @@
 # These results have fixed names, so a stamp beside them holds their key.
 
+for plan in comparisons:
 
-rule compare:
-    input:
-        [plan.trained(population, pack) for population, pack in plan.all_packs],
-        [plan.member_predictions("drwi", pack) for pack in plan.packs["drwi"]],
-        [plan.bootstrap(population) for population in ("drwi", "srwi")],
-        [plan.delta_predictions(pack) for pack in plan.packs["delta"]],
-        plan.delta_timing,
-    output:
-        plan.tables,
-        plan.stamp("compare"),
-    log:
-        plan.log("compare"),
-    shell:
-        "{STAGE} compare 2>&1 | tee {log:q}"
-
-
-rule draw_figures:
-    input:
-        plan.tables,
-        plan.stamp("compare"),
-        plan.bootstrap("drwi"),
-        plan.delta_predictions(plan.packs["delta"][0]),
-    output:
-        plan.figures,
-        plan.stamp("draw_figures"),
-    log:
-        plan.log("draw_figures"),
-    shell:
-        "{STAGE} draw_figures 2>&1 | tee {log:q}"
+    rule:
+        name: named(plan, "compare")
+        input:
+            plan.all_trained,
+            plan.all_member_predictions("drwi"),
+            [plan.bootstrap(kind) for kind in plan.study.bootstrap.kinds],
+            [plan.delta_predictions(pack) for pack in plan.packs["delta"]],
+            plan.results("time_delta", "assess", "withhold", "fit_hybrid"),
+        output: plan.tables, plan.stamp("compare")
+        log: plan.log("compare")
+        params: plan.saved_in, "compare"
+        shell: JOB
 
 
-rule write_report:
-    input:
-        plan.tables,
-        plan.figures,
-        plan.stamp("draw_figures"),
-    output:
-        plan.report,
-        plan.stamp("write_report"),
-    log:
-        plan.log("write_report"),
-    shell:
-        "{STAGE} write_report 2>&1 | tee {log:q}"
+for plan in plans:
 
+    rule:
+        name: named(plan, "draw_figures")
+        input:
+            plan.tables,
+            plan.stamp("summarise" if plan.trials else "compare"),
+            plan.results("assess"),
+            [plan.bootstrap(kind) for kind in plan.packs.keys() & {"drwi"}],
+        output: plan.figures, plan.stamp("draw_figures")
+        log: plan.log("draw_figures")
+        params: plan.saved_in, "draw_figures"
+        shell: JOB
 
-rule track:
-    input:
-        plan.report,
-        plan.stamp("write_report"),
-        [plan.trained(population, pack) for population, pack in plan.all_packs],
-    output:
-        touch(store.receipt(plan)),
-    log:
-        plan.log("track"),
-    shell:
-        "{STAGE} track 2>&1 | tee {log:q}"
+    rule:
+        name: named(plan, "write_report")
+        input: plan.tables, plan.figures, plan.stamp("draw_figures")
+        output: plan.report, plan.stamp("write_report")
+        log: plan.log("write_report")
+        params: plan.saved_in, "write_report"
+        shell: JOB
+
+    rule:
+        name: named(plan, "track")
+        input: plan.report, plan.stamp("write_report"), plan.all_trained
+        output: touch(store.receipt(plan))
+        log: plan.log("track")
+        params: plan.saved_in, "track"
+        shell: JOB

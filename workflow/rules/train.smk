@@ -1,25 +1,35 @@
-# Paths under work/ hold a key of the settings, code and data that made them (pipeline/plan.py).
-# So no rule needs params, and the data's age is never a reason to train again.
+# Paths under work/ hold a key of the settings, code and data that made them (pipeline/planning.py).
+# So no setting is a param, and the data's age is never a reason to train again.
 
+for plan in comparisons:
 
-rule prepare:
-    output:
-        touch(plan.data_checked),
-    log:
-        plan.log("prepare"),
-    shell:
-        "{STAGE} prepare 2>&1 | tee {log:q}"
+    rule:
+        name: named(plan, "prepare")
+        output: touch(plan.data_checked)
+        log: plan.log("prepare")
+        params: plan.saved_in, "prepare"
+        shell: JOB
 
+    if "tune" in plan.keys:
 
-rule train:
-    input:
-        ancient(plan.data_checked),
-    output:
-        plan.trained("{population}", "{pack}"),
-    log:
-        plan.log("train-{population}-{pack}"),
-    threads: plan.study.compute.threads
-    # The longest chain of jobs, and the first to show that max_rank does not fit in memory.
-    priority: lambda wildcards: int(wildcards.population == "delta")
-    shell:
-        "{STAGE} train {wildcards.population} {wildcards.pack} 2>&1 | tee {log:q}"
+        rule:
+            name: named(plan, "tune")
+            input: ancient(plan.data_checked)
+            output: plan.result("tune")
+            log: plan.log("tune")
+            threads: plan.study.compute.threads
+            params: plan.saved_in, "tune"
+            shell: JOB
+
+    for trainer in dict.fromkeys(map(plan.trainer, plan.packs)):
+
+        rule:
+            name: named(plan, "train" if trainer == "train" else f"train_{trainer}")
+            input: ancient(plan.ready)
+            output: plan.trained("{population}", "{pack}", trainer)
+            log: plan.log("train-{population}-{pack}")
+            threads: plan.study.compute.threads
+            # The longest chains of jobs, and the first to show that max_rank does not fit in memory.
+            priority: lambda wildcards: int(wildcards.population in ("delta", "ensemble"))
+            params: plan.saved_in, "train"
+            shell: JOB

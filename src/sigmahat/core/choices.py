@@ -3,6 +3,9 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+LIKELIHOODS = ("categorical", "bernoulli", "gaussian", "heteroscedastic")
+"""Here, so that a config can be checked without torch."""
+
 
 def unknown(kind: str, name: object, choices: Iterable[str]) -> str:
     """Name the mistake, the nearest valid choice, and all the others."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sigmahat.core.choices import require_choice
+from sigmahat.core.choices import LIKELIHOODS, require_choice
 
 VARIANCE_FLOOR = 1e-6
 
@@ -248,13 +248,12 @@ class Heteroscedastic(Normal):
 
 
 _KINDS: tuple[type[Likelihood], ...] = (Categorical, Bernoulli, Gaussian, Heteroscedastic)
-_LIKELIHOODS = {kind.name: kind for kind in _KINDS}
 
 
 def make_likelihood(name: str, noise: Any = None) -> Likelihood:
-    require_choice("likelihood", name, _LIKELIHOODS)
+    require_choice("likelihood", name, LIKELIHOODS)
     if noise is None:
-        return _LIKELIHOODS[name]()
+        return next(kind for kind in _KINDS if kind.name == name)()
     if name != Gaussian.name:
         raise ValueError(f"noise= belongs to likelihood='gaussian', not {name!r}.")
     deviations = torch.as_tensor(noise, dtype=torch.float64).flatten().tolist()

@@ -31,6 +31,10 @@ class Prediction:
         names = ("epistemic_std", "aleatoric_std", "std_lower", "std_upper")
         return replace(self, **{name: getattr(self, name) * factor for name in names})
 
+    def rescaled(self, scale: Tensor, offset: Tensor) -> "Prediction":
+        """In other units: `scale` times these, plus `offset`."""
+        return replace(self.widened(scale), mean=self.mean * scale + offset)
+
     @property
     def total_std(self) -> Tensor:
         return self.epistemic_std.hypot(self.aleatoric_std)

@@ -85,7 +85,7 @@ class Ensemble(Predictor):
         if path:
             path.unlink(missing_ok=True)
         fitted = cls(networks, team, family, settings, history, scale, family.needs_noise)
-        return fitted._with_noise_from(workshop.examples)
+        return fitted.with_noise_from(workshop.examples)
 
     @classmethod
     def wrap(
@@ -116,7 +116,7 @@ class Ensemble(Predictor):
             raise ValueError(
                 "A gaussian ensemble needs noise=, or data= to take it from residuals."
             )
-        return wrapped._with_noise_from(as_examples(data)) if family.needs_noise else wrapped
+        return wrapped.with_noise_from(as_examples(data)) if family.needs_noise else wrapped
 
     @differentiating()
     def add_members(self, make_model: Factory, data: Any, count: int = 1) -> "Ensemble":
@@ -131,11 +131,22 @@ class Ensemble(Predictor):
         family = Gaussian() if self.noise_inferred else self.likelihood
         workshop = Workshop.open(make_model, data, family, team[0], device)
         networks, history = workshop.train(team, self.recipe)
-        self.networks, self.members = self.networks + networks, self.members + team
-        self.history = {step: costs + history[step] for step, costs in self.history.items()}
-        return self._with_noise_from(workshop.examples)
+        added = replace(self, networks=networks, members=team, history=history)
+        vars(self).update(vars(self.joined([self, added])))
+        return self.with_noise_from(workshop.examples)
 
-    def _with_noise_from(self, examples: Examples) -> "Ensemble":
+    @staticmethod
+    def joined(parts: Sequence["Ensemble"]) -> "Ensemble":
+        """Packs that were trained with one recipe."""
+        return replace(
+            parts[0],
+            networks=[network for part in parts for network in part.networks],
+            members=[member for part in parts for member in part.members],
+            history={s: [c for part in parts for c in part.history[s]] for s in parts[0].history},
+        )
+
+    def with_noise_from(self, examples: Examples) -> "Ensemble":
+        """Unless it was given, a gaussian ensemble's noise is that of its mean's residuals."""
         if self.noise_inferred:
             means = torch.as_tensor(sum(self.member_outputs(examples.inputs))) / len(self)
             targets = Gaussian().checked_targets(examples.targets, means.shape[1])

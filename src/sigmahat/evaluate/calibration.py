@@ -22,6 +22,11 @@ class CalibratedPrediction(Prediction):
     """For classifiers, whether each class is in a set that holds the label at the chosen level:
     [n, classes], or for `bernoulli` [n, labels, 2]."""
 
+    def rescaled(self, scale: Tensor, offset: Tensor) -> "CalibratedPrediction":
+        ends = {"lower": self.lower, "upper": self.upper}
+        moved = {name: end * scale + offset for name, end in ends.items() if end is not None}
+        return CalibratedPrediction(**vars(super().rescaled(scale, offset)) | moved)
+
 
 @dataclass(frozen=True)
 class Calibration:

@@ -1,6 +1,5 @@
 """MC dropout, as a baseline: any model, with dropout in front of its later dense layers."""
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,7 +9,8 @@ from torch import Tensor, nn
 from sigmahat.core.dead_units import streamlined
 from sigmahat.core.examples import as_inputs
 from sigmahat.core.network import duplicate, outputs_for
-from sigmahat.core.prediction import Prediction
+from sigmahat.core.prediction import Prediction, Predictor
+from sigmahat.core.storage import Stored
 from sigmahat.ensemble.ensemble import Ensemble
 from sigmahat.ensemble.fitting import Factory
 from sigmahat.ensemble.members import seeded
@@ -24,10 +24,13 @@ def with_dropout(make_model: Factory) -> Factory:
     return lambda: _hooked(make_model(), always=False)
 
 
-@dataclass(frozen=True)
-class MonteCarloDropout:
-    trained: Ensemble
-    """One network, trained `with_dropout`."""
+class MonteCarloDropout(Predictor):
+    def __init__(self, trained: Ensemble) -> None:
+        """`trained` is one network, trained `with_dropout`."""
+        self.trained, self.likelihood = trained, trained.likelihood
+
+    def stored(self) -> Stored:
+        raise TypeError("MC dropout is a baseline, and is not saved. Save its network.")
 
     def predict(self, inputs: Any) -> Prediction:
         inputs, plain = as_inputs(inputs), self.trained.networks[0]

@@ -69,6 +69,15 @@ def total_doubt(p: Prediction, likelihood: Likelihood) -> Tensor:
     return likelihood.entropy(p.mean.double()) if likelihood.classifies else p.total_std.norm(dim=1)
 
 
+def unfamiliarity(
+    familiar: Prediction, unfamiliar: Prediction, likelihood: Likelihood
+) -> dict[str, float]:
+    """By the uncertainty score; and as `total_…`, by the entropy or the total σ."""
+    by_score = detection(doubt(familiar, likelihood), doubt(unfamiliar, likelihood))
+    in_total = detection(total_doubt(familiar, likelihood), total_doubt(unfamiliar, likelihood))
+    return by_score | {f"total_{name}": value for name, value in in_total.items()}
+
+
 def detection(familiar: Tensor, unfamiliar: Tensor) -> dict[str, float]:
     """How well doubt tells them apart. `fpr95` is the share of unfamiliar inputs let through by
     the threshold that accepts 95% of the familiar ones."""

@@ -25,8 +25,8 @@ def shifted(inputs: Tensor) -> Iterator[tuple[str, float, Tensor]]:
         yield "rotation", angle, torch.from_numpy(turned)
 
 
-def resembling(images: Tensor, like: Tensor) -> Tensor:
-    """Images of another set, in the size and the number of channels of `like`."""
-    if images.shape[1] != like.shape[1]:
-        images = images.mean(1, keepdim=True).expand(-1, like.shape[1], -1, -1)
-    return interpolate(images, like.shape[2:], mode="bilinear", antialias=True)
+def resembling(images: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Images of another set, as [n, channels, height, width] of `shape`."""
+    if images.shape[1] != shape[0]:
+        images = images.mean(1, keepdim=True).expand(-1, shape[0], -1, -1)
+    return interpolate(images, shape[1:], mode="bilinear", antialias=True)

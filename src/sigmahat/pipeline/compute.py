@@ -11,7 +11,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from sigmahat.core.modes import exact_arithmetic
-from sigmahat.pipeline.config import Compute
+from sigmahat.pipeline.sections import Compute
 
 _LOCKS = Path("results", ".locks")
 

@@ -1,130 +1,55 @@
-"""A study's settings: their defaults, and their validation before any job starts."""
+"""A study's settings, and what follows from them."""
 
-import dataclasses
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from pathlib import Path
+from typing import Any, Self
 
-from pydantic import (
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PositiveFloat,
-    PositiveInt,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
+from pydantic import ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from sigmahat.core.choices import require_choice, unknown
-from sigmahat.delta.estimators import ESTIMATORS
-from sigmahat.ensemble.recipe import Recipe
+from sigmahat.core.choices import LIKELIHOODS, require_choice
+from sigmahat.data.catalogue import STANDARD_SPLITS
 from sigmahat.models import sources
+from sigmahat.pipeline import sections
+from sigmahat.pipeline.config_errors import ConfigError, describe
 from sigmahat.pipeline.data_config import Data
 from sigmahat.pipeline.section import Section
+from sigmahat.pipeline.sections import SECOND_SETS, require_at_most
 
-PAPER_L2 = 0.01
-LIKELIHOODS = ("categorical", "bernoulli", "gaussian", "heteroscedastic")
-Replicates = Annotated[int, Field(ge=2, le=10_000)]
-
-
-class ConfigError(ValueError):
-    pass
-
-
-class Model(Section):
-    source: str = "mlp"
-    options: dict[str, Any] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _allow_bare_source(cls, value: Any) -> Any:
-        return {"source": value} if isinstance(value, str) else value
-
-    @field_validator("options")
-    @classmethod
-    def _read_numbers(cls, options: dict[str, Any]) -> dict[str, Any]:
-        return {key: _as_number(value) for key, value in options.items()}
-
-
-class Bootstrap(Section):
-    replicates: Replicates = 100
-    sizes: list[Replicates] = []
-
-    @model_validator(mode="after")
-    def _complete_sizes(self) -> Self:
-        _require_at_most("sizes", self.sizes, "replicates", self.replicates)
-        usual = [b for b in (2, 3, 5, 10, 15, 20, 30, 40, 50, 75, 100) if b < self.replicates]
-        self.sizes = sorted({*(self.sizes or usual), self.replicates})
-        return self
-
-
-class DeltaMethod(Section):
-    repetitions: Annotated[int, Field(ge=1, le=1000)] = 16
-    estimators: list[str] = Field(default=["opg"], min_length=1)
-    max_rank: PositiveInt = 600
-    ranks: list[PositiveInt] = []
-
-    @model_validator(mode="after")
-    def _complete_ranks(self) -> Self:
-        for estimator in self.estimators:
-            require_choice("estimator", estimator, ESTIMATORS)
-        self.estimators = list(dict.fromkeys(self.estimators))
-        _require_at_most("ranks", self.ranks, "max_rank", self.max_rank)
-        usual = [max(1, self.max_rank * share // 24) for share in (1, 2, 4, 8, 12, 16, 20, 24)]
-        self.ranks = sorted(set(self.ranks or usual))
-        return self
-
-
-class Timing(Section):
-    rank: PositiveInt | None = None
-    replicates: Replicates | None = None
-
-
-class Compute(Section):
-    """None of these is a reason to compute a result again."""
-
-    device: str = "auto"
-    threads: PositiveInt = 1
-    pack_size: PositiveInt = 10
-    delta_pack_size: PositiveInt = 4
-    memory_gb: PositiveFloat | None = None
-
-    @field_validator("device")
-    @classmethod
-    def _known_device(cls, device: str) -> str:
-        require_choice("device", device, ("auto", "cpu", "cuda"))
-        return device
-
-
-class Tracking(Section):
-    uri: str | None = Field(default=None, exclude=True)
-    experiment: str | None = None
-
-
-def _with_default_l2(training: Any) -> Any:
-    return {"l2": PAPER_L2, **training} if isinstance(training, Mapping) else training
+_PER_SET = ("data", "likelihood", "model", "training")
 
 
 class Study(Section):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
-    name: str
+    name: str = Field(description="The folder under `results/`")
     data: Data
-    likelihood: str = "categorical"
-    seed: int = 0
-    model: Model = Model()
-    training: Annotated[Recipe, BeforeValidator(_with_default_l2)] = Recipe(l2=PAPER_L2)
-    bootstrap: Bootstrap = Field(default_factory=Bootstrap)
-    delta: DeltaMethod = Field(default_factory=DeltaMethod)
-    timing: Timing = Field(default_factory=Timing)
-    compute: Compute = Compute()
-    tracking: Tracking = Tracking()
+    likelihood: str = Field(
+        default="categorical",
+        description="`categorical` for class labels; or [`bernoulli`, `gaussian` or "
+        "`heteroscedastic`](library.md#data-and-likelihoods)",
+    )
+    seed: int = Field(default=0, description="Decides splits, initial weights and resamples")
+    model: sections.Model = Field(default_factory=sections.Model)
+    training: sections.Training = Field(default_factory=sections.Training)
+    bootstrap: sections.Bootstrap = Field(default_factory=sections.Bootstrap)
+    delta: sections.DeltaMethod = Field(default_factory=sections.DeltaMethod)
+    ensemble: sections.DeepEnsemble = Field(default_factory=sections.DeepEnsemble)
+    quality: sections.Quality = Field(default_factory=sections.Quality)
+    benchmark: sections.Benchmark = Field(default_factory=sections.Benchmark)
+    timing: sections.Timing = Field(default_factory=sections.Timing)
+    compute: sections.Compute = Field(default_factory=sections.Compute)
+    tracking: sections.Tracking = Field(default_factory=sections.Tracking)
 
     @model_validator(mode="before")
     @classmethod
-    def _skip_empty_sections(cls, settings: Any) -> Any:
-        return {key: value for key, value in settings.items() if value is not None}
+    def _complete(cls, settings: Any) -> Any:
+        """Skip empty sections. A benchmark's `data` need only hold what its sets share."""
+        given = {key: value for key, value in settings.items() if value is not None}
+        match given:
+            case {"benchmark": {"sets": [_, *_]}} if isinstance(given.get("data", {}), Mapping):
+                given["data"] = {"source": "several sets", **given.get("data", {})}
+        return given
 
     @field_validator("name")
     @classmethod
@@ -139,27 +64,90 @@ class Study(Section):
     @model_validator(mode="after")
     def _check_across_sections(self) -> Self:
         require_choice("likelihood", self.likelihood, LIKELIHOODS)
-        self.data.check_likelihood(self.likelihood)
-        if not self.training.l2:
-            raise ValueError("training.l2 must be positive: the Delta method needs λ. Try 0.01.")
+        if not self.benchmark.sets:
+            self.data.check_likelihood(self.likelihood)
+            if self.ensemble.tuned and self.likelihood != "heteroscedastic":
+                raise ValueError("ensemble.tuned needs likelihood: heteroscedastic.")
+        if self.model.weights:
+            self._train_nothing()
         timing, most, max_rank = self.timing, self.bootstrap.replicates, self.delta.max_rank
         timing.rank, timing.replicates = timing.rank or max_rank, timing.replicates or min(50, most)
-        _require_at_most("timing.rank", [timing.rank], "delta.max_rank", max_rank)
-        _require_at_most("timing.replicates", [timing.replicates], "bootstrap.replicates", most)
+        require_at_most("timing.rank", [timing.rank], "delta.max_rank", max_rank)
+        require_at_most("timing.replicates", [timing.replicates], "bootstrap.replicates", most)
+        for method in self.benchmark.methods:
+            require_choice("method", method, [*self._usual_methods(), "paper", "paper_fgsm"])
         return self
 
+    def _train_nothing(self) -> None:
+        if self.benchmark.sets or self.quality.unfamiliar == "classes":
+            raise ValueError("Benchmarks and withheld classes train anew. Remove model.weights.")
+        self.delta.repetitions, self.bootstrap.kinds = 1, []
+        self.ensemble.members, self.quality.dropout = 0, False
+        if "l2" not in self.training.model_fields_set:
+            self.training.l2 = "auto"
+
     def population_sizes(self) -> dict[str, int]:
-        replicates = self.bootstrap.replicates
-        return {"delta": self.delta.repetitions, "drwi": replicates, "srwi": replicates}
+        members = self.ensemble.members
+        sizes = {
+            "delta": self.delta.repetitions,
+            **dict.fromkeys(self.bootstrap.kinds, self.bootstrap.replicates),
+            "ensemble": members,
+            "ensemble_fgsm": members * bool(self.ensemble.fgsm),
+            "ensemble_tuned": members * self.ensemble.tuned,
+            "mc_dropout": int(self.quality.dropout),
+        }
+        return {population: size for population, size in sizes.items() if size}
+
+    @property
+    def methods(self) -> list[str]:
+        return list(dict.fromkeys(self.benchmark.methods)) or self._usual_methods()
+
+    def _usual_methods(self) -> list[str]:
+        sizes = self.population_sizes()
+        return [
+            "network",
+            *["mc_dropout"] * ("mc_dropout" in sizes),
+            *(f"delta_{estimator}" for estimator in self.delta.estimators),
+            *(population for population in sizes if population.startswith("ensemble")),
+            *["hybrid"] * ("ensemble" in sizes and self.ensemble.hybrid),
+            *["bootstrap"] * ("drwi" in sizes),
+        ]
+
+    @property
+    def classifies(self) -> bool:
+        return self.likelihood in ("categorical", "bernoulli")
+
+    @property
+    def cross_validates(self) -> bool:
+        return self.training.l2 == "auto" and not self.model.weights
+
+    @property
+    def unfamiliar(self) -> str:
+        """`quality.unfamiliar`, with `auto` settled."""
+        if self.quality.unfamiliar != "auto":
+            return self.quality.unfamiliar
+        if self.data.source in SECOND_SETS:
+            return "mnist" if self.data.source == "fashion-mnist" else "fashion-mnist"
+        return "classes" if self.likelihood == "categorical" and not self.model.weights else "none"
+
+    def sets(self) -> list["Study"]:
+        """A benchmark's data sets, each as a study of its own."""
+        shared = self.model_dump(exclude={"benchmark": {"sets"}})
+        return [Study.model_validate(_merged(shared, entry)) for entry in self.benchmark.sets]
+
+    @property
+    def repeats(self) -> int:
+        most = STANDARD_SPLITS.get(self.data.source, self.benchmark.repeats)
+        return min(self.benchmark.repeats, most)
 
 
 def parse_study(settings: Mapping[str, Any]) -> Study:
     try:
         study = Study.model_validate(settings)
-        study.data.check()
-        sources.check_source(study.model.source, study.model.options)
+        for each in study.sets() or [study]:
+            _check_files(each)
     except ValidationError as error:
-        problems = list(dict.fromkeys(map(_describe, error.errors())))
+        problems = list(dict.fromkeys(describe(each, Study) for each in error.errors()))
     except ValueError as error:
         problems = [str(error)]
     else:
@@ -167,52 +155,20 @@ def parse_study(settings: Mapping[str, Any]) -> Study:
     raise ConfigError("\n  ".join(["The config is not valid:", *problems]))
 
 
-def _describe(error: Any) -> str:
-    location = [str(part) for part in error["loc"]]
-    if error["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
-        return _describe_unknown_key(location)
-    if error["type"] == "missing" and len(location) == 1:
-        return f"{location[0]} is missing. Add it, as in `{location[0]}: digits`."
-    if location[:2] == ["training", "schedule"]:
-        return (
-            "training.schedule must be cosine, constant, or pairs of a whole step and a rate, as "
-            "in [[0, 0.001], [5000, 0.0001]]."
-        )
-    where = f"{'.'.join(location)}: " if location else ""
-    if error["type"] == "value_error":
-        return f"{where}{error['ctx']['error']}"
-    return f"{where}{error['msg']}, not {error['input']!r}."
+def _check_files(study: Study) -> None:
+    study.data.check()
+    sources.check_source(study.model.source, study.model.options)
+    if (weights := study.model.weights) and not Path(weights).is_file():
+        raise ValueError(f"The weights file {weights} does not exist in {Path.cwd()}.")
+    if study.quality.unfamiliar == "classes" and study.likelihood != "categorical":
+        raise ValueError("quality.unfamiliar: classes needs likelihood: categorical.")
 
 
-def _describe_unknown_key(location: list[str]) -> str:
-    sections = {name: _keys(field.annotation) for name, field in Study.model_fields.items()}
-    *section, key = location
-    homes = [f"{name}.{key}" for name, keys in sections.items() if key in keys]
-    if homes:
-        return f"Unknown key {'.'.join(location)!r}. Did you mean {' or '.join(map(repr, homes))}?"
-    if section:
-        return f"{section[0]}: {unknown('key', key, sections[section[0]])}"
-    return unknown("key", key, sections)
-
-
-def _keys(section: Any) -> list[str]:
-    if dataclasses.is_dataclass(section):
-        return [field.name for field in dataclasses.fields(section)]
-    return list(getattr(section, "model_fields", ()))
-
-
-def _require_at_most(name: str, values: list[int], limit_name: str, limit: int) -> None:
-    if values and max(values) > limit:
-        raise ValueError(
-            f"{name} has {max(values)}, above {limit_name} = {limit}. "
-            f"Use at most {limit}, or raise {limit_name}."
-        )
-
-
-def _as_number(value: Any) -> Any:
-    """YAML reads 1e-3 as text, and Snakemake does the same to every nested --config value."""
-    if isinstance(value, list):
-        return [_as_number(item) for item in value]
-    if isinstance(value, str) and re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?", value):
-        return int(value) if value.lstrip("-").isdigit() else float(value)
-    return value
+def _merged(shared: Mapping[str, Any], entry: Any) -> dict[str, Any]:
+    merged = dict(shared)
+    for key, value in (entry if isinstance(entry, Mapping) else {"data": entry}).items():
+        require_choice("key of a benchmark's set", key, _PER_SET)
+        own = {"source": value} if key in ("data", "model") and isinstance(value, str) else value
+        both = isinstance(own, Mapping) and isinstance(shared.get(key), Mapping)
+        merged[key] = {**shared[key], **own} if both else own
+    return merged

@@ -2,43 +2,115 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from sigmahat.core import storage
 from sigmahat.core.examples import Examples
+from sigmahat.core.likelihoods import make_likelihood
+from sigmahat.core.prediction import Prediction
 from sigmahat.data.splits import Splits
 from sigmahat.ensemble.ensemble import Ensemble
+from sigmahat.ensemble.fitting import Workshop, roster
+from sigmahat.ensemble.tuning import choose_l2
+from sigmahat.evaluate.dropout import with_dropout
 from sigmahat.models.sources import model_factory
-from sigmahat.pipeline.plan import Plan
+from sigmahat.pipeline.config import Study
+from sigmahat.pipeline.plan import Plan, members
 from sigmahat.pipeline.stages import prepare
+
+# The Deep Ensembles paper states a rate of 0.1, which does not reproduce its table.
+PAPER_RECIPE = {"l2": 0.0, "epochs": 40, "learning_rate": 0.01, "schedule": "constant"}
 
 
 class Materials:
-    def __init__(self, plan: Plan, device: torch.device) -> None:
-        self._plan, self._device = plan, device
+    def __init__(self, study: Study, splits: Splits, device: torch.device, l2: float | str) -> None:
+        self.study, self.splits, self.device, self.l2 = study, splits, device, l2
+
+    @classmethod
+    def of(cls, plan: Plan, device: torch.device) -> "Materials":
         if not plan.data.exists():
             prepare.run(plan)
-        self._splits = Splits.load(plan.data)
+        tuned = [storage.read_header(path)["l2"] for path in plan.results("tune") if path.exists()]
+        return cls(plan.study, Splits.load(plan.data), device, *tuned or [plan.study.training.l2])
+
+    def _examples(self, split: str) -> Examples:
+        return Examples(*map(torch.from_numpy, self.splits.scaled(split)))
 
     @cached_property
     def train(self) -> Examples:
-        return Examples(*map(torch.from_numpy, self._splits.scaled("train")))
+        return self._examples("train")
+
+    @cached_property
+    def calibration(self) -> Examples:
+        return self._examples("calibration")
 
     @cached_property
     def test(self) -> Examples:
-        return Examples(*map(torch.from_numpy, self._splits.scaled("test")))
+        return self._examples("test")
 
     @cached_property
     def make_model(self) -> Callable[[], nn.Module]:
-        model, splits = self._plan.study.model, self._splits
-        outputs = splits.outputs(self._plan.study.likelihood)
-        return model_factory(model.source, model.options, splits.input_shape, outputs)
+        model, outputs = self.study.model, self.splits.outputs(self.study.likelihood)
+        return model_factory(model.source, model.options, self.splits.input_shape, outputs)
 
-    def ensemble(self, population: str, pack: str) -> Ensemble:
-        stored = storage.read(self._plan.networks(population, pack) / storage.PREDICTOR_FILE)
-        ensemble = Ensemble.restore(stored, self.make_model)
-        for network in ensemble.networks:
-            network.to(self._device)
-        return ensemble
+    def in_own_units(self, p: Prediction) -> Prediction:
+        """From standardised targets to the user's, in float64."""
+        encoder = self.splits.encoder
+        return p.rescaled(
+            torch.from_numpy(encoder.target_scale), torch.from_numpy(encoder.target_mean)
+        )
+
+    def fit(self, population: str, numbers: range, examples: Examples, **extras: Any) -> Ensemble:
+        """Train some members of a population."""
+        recipe = dict(self.study.training) | {"l2": self.l2}
+        settings = {
+            "drwi": recipe | {"resample": True},
+            "srwi": recipe | {"resample": True, "init": "shared"},
+            "ensemble_fgsm": recipe | {"fgsm": self._epsilon()},
+            "ensemble_tuned": {},
+            "paper": PAPER_RECIPE,
+            "paper_fgsm": PAPER_RECIPE | {"fgsm": True},
+        }.get(population, recipe)
+        return Ensemble.fit(
+            with_dropout(self.make_model) if population == "mc_dropout" else self.make_model,
+            examples,
+            likelihood=self.study.likelihood,
+            members=numbers,
+            seed=self.study.seed,
+            population=population.removesuffix("_fgsm"),  # the same start as without FGSM
+            device=self.device,
+            **settings,
+            **extras,
+        )
+
+    def choose_l2(self) -> float:
+        family, seed = make_likelihood(self.study.likelihood), self.study.seed
+        first = roster(1, seed, "delta", False, "independent")[0]
+        workshop = Workshop.open(self.make_model, self.train, family, first, self.device)
+        return choose_l2(workshop, self.study.training.recipe(0), 1, seed)
+
+    def _epsilon(self) -> Any:
+        """From the inputs' own units to the network's."""
+        fgsm, scale = self.study.ensemble.fgsm, self.splits.encoder.feature_scale
+        mismatched = np.size(fgsm) != 1 != len(scale) != np.size(fgsm)  # for the library to name
+        return fgsm if isinstance(fgsm, bool) or mismatched else np.divide(fgsm, scale)
+
+    def saved(self, plan: Plan, population: str, pack: str) -> Ensemble:
+        stored = storage.read(plan.networks(population, pack) / storage.PREDICTOR_FILE)
+        return Ensemble.restore(stored, self.placed_model)
+
+    def first_saved(self, plan: Plan, population: str, size: int) -> Ensemble:
+        """The first `size` members, from as many packs as hold them."""
+        packs = [
+            self.saved(plan, population, p)
+            for p in plan.packs[population]
+            if members(p).start < size
+        ]
+        return Ensemble.joined(packs)[:size].with_noise_from(self.train)
+
+    def placed_model(self) -> nn.Module:
+        return self.make_model().to(self.device)

@@ -6,23 +6,17 @@ paths. A stale result therefore has another path: it is never used, and never ov
 
 import hashlib
 import json
-import re
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
 from sigmahat.core import storage
-from sigmahat.models.sources import locate
-from sigmahat.pipeline.code_keys import PACKAGE, code_key, stage_file
 from sigmahat.pipeline.config import Study
 
-TABLES = ("training", "training_summary", "regression", "regression_summary", "timing", "spectrum")
-FIGURES = ("scatter", "by_rank", "by_replicates", "spectrum")
-_RUN_THE_MODEL = ("train", "predict_members", "decompose", "predict_delta", "time_delta")
-STAMPED = ("compare", "draw_figures", "write_report")
+STAMPED = ("compare", "summarise", "draw_figures", "write_report", "export")
+"""Their results have fixed names, so a stamp holds their key."""
 
 
 class Plan(BaseModel):
@@ -32,6 +26,10 @@ class Plan(BaseModel):
     code: dict[str, str]
     packs: dict[str, list[str]] = {}
     """By population, as FIRST-LAST."""
+    trials: dict[str, list[str]] = {}
+    """For a benchmark, the names of each set's jobs, as KEY-REPEAT."""
+    table_names: list[str] = []
+    figure_names: list[str] = []
 
     @property
     def folder(self) -> Path:
@@ -53,19 +51,44 @@ class Plan(BaseModel):
         """What jobs wait for. The data themselves are a cache, whose loss must retrain nothing."""
         return self.stamp("prepare")
 
+    def result(self, stage: str) -> Path:
+        """Of a stage that has one job and one file."""
+        return self.stage_folder(stage) / "result.npz"
+
+    def results(self, *stages: str) -> list[Path]:
+        """Of those that this study has."""
+        return [self.result(stage) for stage in stages if stage in self.keys]
+
+    @property
+    def ready(self) -> list[Path]:
+        """What must exist before any network is trained or used."""
+        return [self.data_checked, *self.results("tune")]
+
+    def trainer(self, population: str) -> str:
+        """A population with settings of its own has a key of its own."""
+        return population if population in self.keys else "train"
+
     def networks(self, population: str, pack: str) -> Path:
         """A saved `Ensemble`."""
-        return self.stage_folder("train") / population / pack
+        return self.stage_folder(self.trainer(population)) / population / pack
+
+    def checkpoint(self, population: str, pack: str) -> Path:
+        """No rule declares it, or Snakemake would delete it when its job fails."""
+        return self.networks(population, pack) / "unfinished.npz"
 
     def statistics(self, population: str, pack: str) -> Path:
-        return self.networks(population, pack) / "statistics.npz"
+        return self.trained(population, pack)[1]
 
-    def trained(self, population: str, pack: str) -> list[Path]:
-        predictor = self.networks(population, pack) / storage.PREDICTOR_FILE
-        return [predictor, self.statistics(population, pack)]
+    def trained(self, population: str, pack: str, trainer: str | None = None) -> list[Path]:
+        """The networks and their statistics. `trainer` serves where `population` is a wildcard."""
+        folder = self.stage_folder(trainer or self.trainer(population)) / population / pack
+        return [folder / storage.PREDICTOR_FILE, folder / "statistics.npz"]
 
     def member_predictions(self, population: str, pack: str) -> Path:
         return self.stage_folder("predict_members") / f"{population}-{pack}.npz"
+
+    def all_member_predictions(self, population: str) -> list[Path]:
+        return [self.member_predictions(population, p) for p in self.packs.get(population, ())]
 
     def bootstrap(self, population: str) -> Path:
         return self.stage_folder("reduce") / f"{population}.npz"
@@ -81,17 +104,40 @@ class Plan(BaseModel):
     def delta_predictions(self, pack: str) -> Path:
         return self.stage_folder("predict_delta") / f"{pack}.npz"
 
+    def trial(self, name: str) -> Path:
+        return self.work / "trials" / f"{name}.npz"
+
+    def set_of(self, name: str) -> Study:
+        """By its key, or the name of one of its trials."""
+        sets = zip(self.study.sets(), self.trials.values(), strict=True)
+        return next(each for each, names in sets if names[0].startswith(name.split("-")[0]))
+
+    def set_checked(self, name: str) -> Path:
+        return self.work / "stamps" / "check_set" / name.split("-")[0]
+
     @property
-    def delta_timing(self) -> Path:
-        return self.stage_folder("time_delta") / "timing.npz"
+    def all_trials(self) -> list[Path]:
+        return [self.trial(name) for names in self.trials.values() for name in names]
+
+    @property
+    def all_trained(self) -> list[Path]:
+        return [path for each in self.all_packs for path in self.trained(*each)]
+
+    @property
+    def fitted(self) -> list[Path]:
+        """What the methods are put together from."""
+        first = self.packs["delta"][0]
+        used = [(p, k) for p, k in self.all_packs if p != "srwi" and (p != "delta" or k == first)]
+        trained = [path for each in used for path in self.trained(*each)]
+        return [*trained, self.spectra(first), *self.results("fit_hybrid")]
 
     @property
     def tables(self) -> list[Path]:
-        return [self.folder / "tables" / f"{name}.csv" for name in TABLES]
+        return [self.folder / "tables" / f"{name}.csv" for name in self.table_names]
 
     @property
     def figures(self) -> list[Path]:
-        return [self.folder / "figures" / f"{name}.png" for name in FIGURES]
+        return [self.folder / "figures" / f"{name}.png" for name in self.figure_names]
 
     @property
     def report(self) -> Path:
@@ -104,14 +150,16 @@ class Plan(BaseModel):
         return self.folder / "logs" / f"{job}.log"
 
     @property
-    def file(self) -> Path:
-        return self.work / "plans" / f"{digest(self.model_dump(mode='json'))}.json"
+    def saved_in(self) -> str:
+        return str(self.work / "plans")
 
-    def save(self) -> None:
-        storage.write_text(self.file, self.model_dump_json(indent=1))
+    def save(self, name: str) -> None:
+        storage.write_text(Path(self.saved_in, name), self.model_dump_json(indent=1))
 
     def reconcile(self) -> None:
         """Bring the markers that Snakemake sees into line with files that were deleted by hand."""
+        if self.trials:
+            return
         if self.stage_folder("train").exists() and not self.data_checked.exists():
             storage.write_text(self.data_checked, "")
         for pack in self.packs["delta"]:
@@ -121,9 +169,10 @@ class Plan(BaseModel):
                 self.spectra(pack).unlink(missing_ok=True)
 
     def superseded(self) -> list[Path]:
-        """The folders of results for other settings, code or data."""
+        """The results for other settings, code or data."""
         folders = ((stage, path) for stage in self.keys for path in self.work.glob(f"{stage}-*"))
-        return [path for stage, path in folders if path != self.stage_folder(stage)]
+        trials = set(self.work.glob("trials/*")) - set(self.all_trials)
+        return [*(path for stage, path in folders if path != self.stage_folder(stage)), *trials]
 
     @property
     def all_packs(self) -> list[tuple[str, str]]:
@@ -146,55 +195,3 @@ def members(pack: str) -> range:
 
 def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:12]
-
-
-def stage_code(stage: str, study: Study) -> str:
-    parts = [code_key(stage_file(stage))]
-    if stage in _RUN_THE_MODEL:
-        parts.append(code_key(locate(study.model.source)[0]))
-    if stage == "write_report":
-        parts.append((PACKAGE / "report" / "page.html").read_text(encoding="utf-8"))
-    return digest(parts)
-
-
-def make_plan(study: Study) -> Plan:
-    keys: dict[str, str] = {}
-    code: dict[str, str] = {}
-
-    def add(stage: str, inputs: list[str], *settings: Any) -> None:
-        code[stage] = stage_code(stage, study)
-        keys[stage] = digest(code[stage], [keys[each] for each in inputs], settings)
-
-    model, delta, estimators = study.model, study.delta, sorted(study.delta.estimators)
-    function, shown = locate(model.source)[1], study.model_dump(exclude={"compute", "tracking"})
-    add("prepare", [], study.data.fingerprint(), study.likelihood, study.seed)
-    add("train", ["prepare"], study.seed, function, model.options, asdict(study.training))
-    add("predict_members", ["train"])
-    add("reduce", ["predict_members"], study.bootstrap.sizes)
-    add("decompose", ["train"], estimators, delta.max_rank)
-    add("predict_delta", ["decompose"], delta.ranks)
-    add("time_delta", ["train"], estimators, study.timing.rank)
-    add("compare", ["reduce", "predict_delta", "time_delta"], shown)
-    add("draw_figures", ["compare"])
-    add("write_report", ["draw_figures"])
-    plan = Plan(study=study, keys=keys, code=code)
-    plan.packs = {name: _packs(plan, name, size) for name, size in study.population_sizes().items()}
-    return plan
-
-
-def _packs(plan: Plan, population: str, size: int) -> list[str]:
-    """Keep the packs that are trained, whatever their size, and fill the gaps with new ones."""
-    compute = plan.study.compute
-    most = min(compute.pack_size, compute.delta_pack_size if population == "delta" else size)
-    names = (path.name for path in (plan.stage_folder("train") / population).glob("*"))
-    trained = {
-        members(pack).start: pack
-        for pack in sorted(names)
-        if re.fullmatch(r"\d+-\d+", pack) and all(map(Path.exists, plan.trained(population, pack)))
-    }
-    packs, first = [], 0
-    while first < size:
-        stop = min(first + most, size, *(start for start in trained if start > first))
-        packs.append(trained.get(first, f"{first}-{stop - 1}"))
-        first = members(packs[-1]).stop
-    return packs

@@ -22,6 +22,7 @@ from sigmahat.pipeline.plan import Plan, members
 
 store.quiet_environment()
 
+import mlflow.store.tracking.sqlalchemy_store  # noqa: E402, F401 (once, before jobs are forked)
 from mlflow import MlflowClient  # noqa: E402
 from mlflow.entities import Metric, Param, Run, RunTag  # noqa: E402
 
@@ -34,7 +35,7 @@ _TRAINING_VIEW = {"mlflow.experimentKind": "custom_model_development"}  # not th
 class Tracker:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._study = plan, plan.study
-        self._key = f"{plan.study.name}/{plan.keys['train']}"
+        self._key = f"{plan.study.name}/{plan.keys.get('train') or plan.keys['summarise']}"
         self._logged_steps: dict[str, int] = {}
         store.FOLDER.mkdir(exist_ok=True)
         # Parallel jobs would race to create the schema, the experiment and the parent run.
@@ -68,7 +69,7 @@ class Tracker:
         """What the networks depend on. MLflow's params can't change, so K and B are tags."""
         study = self._study.model_dump(mode="json")
         options = {f"model.{name}": value for name, value in study["model"]["options"].items()}
-        basics = {name: study[name] for name in ("data", "likelihood", "seed")}
+        basics = {"data": study["data"]["source"], **{k: study[k] for k in ("likelihood", "seed")}}
         return basics | {"model": study["model"]["source"]} | options | study["training"]
 
     def _open_run(self, key: str, name: str, tags: dict[str, str], params: dict[str, Any]) -> Run:
@@ -86,11 +87,18 @@ class Tracker:
 
     def member_run(self, population: str, index: int) -> Run:
         return self._open_run(
-            f"{self._key}/{population}/{index}",
+            f"{self._key}/{population}/{index}{self._plan.keys.get(population, '')}",
             f"{population}-{index:03}",
             {"mlflow.parentRunId": self._parent.info.run_id},
             self._settings() | {"population": population, "member": index},
         )
+
+    def log_method(self, name: str, scores: Mapping[str, float], **params: str) -> None:
+        """A child run with one method's quality. A change in any setting replaces its scores."""
+        tags = {"mlflow.parentRunId": self._parent.info.run_id}
+        run = self._open_run(f"{self._key}/method/{name}", name, tags, self._settings() | params)
+        self.log(run, {}, scores)
+        self.set_status(run, "FINISHED")
 
     def log(self, run: Run, curve: Mapping[int, float], final: Mapping[str, float]) -> None:
         run_id, now = run.info.run_id, int(time.time() * 1000)
@@ -122,7 +130,7 @@ class Tracker:
         networks, statistics = map(storage.read, self._plan.trained(population, pack))
         history = networks.group("history")
         for position, run in pending:
-            costs = history["costs"][:, position].tolist()
+            costs = [row[position] for row in history["costs"].tolist()]
             final = {name: float(column[position]) for name, column in statistics.arrays.items()}
             self.log(run, dict(zip(history["steps"].tolist(), costs, strict=True)), final)
             with tempfile.TemporaryDirectory() as folder:
@@ -140,7 +148,9 @@ class Tracker:
         for path in (*plan.tables, *plan.figures):
             self._client.log_artifact(parent, str(path), path.parent.name)
         self._client.log_artifact(parent, str(plan.report))
-        design = self._study.model_dump(include={"bootstrap", "delta", "timing"})
+        design = self._study.model_dump(
+            include={"bootstrap", "delta", "ensemble", "quality", "timing"}
+        )
         tags = [RunTag(f"{a}.{b}", str(v)) for a, part in design.items() for b, v in part.items()]
         self._client.log_batch(parent, tags=tags)
         self.log(self._parent, {}, metrics)

@@ -1,6 +1,5 @@
 """The paper's Figures 2, 3 and 4, and the eigenvalue spectrum."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,18 +10,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from sigmahat.core.storage import Array
-from sigmahat.delta.estimators import ESTIMATORS
 from sigmahat.report.labels import LABELS
 from sigmahat.report.paper import Paper
+from sigmahat.report.style import COLOURS, GUIDE, panels, shared_legend
 from sigmahat.report.tables import at_largest
 
-_COLOURS = dict(zip(map(LABELS.get, ESTIMATORS), sns.color_palette("colorblind"), strict=False))
-_GUIDE: dict[str, Any] = {"color": "0.45", "linestyle": "--", "linewidth": 1}
 _PAPER: dict[str, Any] = {"color": "black", "linestyle": ":", "linewidth": 1.3}
-
-
-def use_style() -> None:
-    sns.set_theme(style="whitegrid", rc={"grid.color": "0.92"})
 
 
 def scatter(
@@ -32,22 +25,20 @@ def scatter(
     fits = at_largest(regression, "replicates", "rank").query(
         "bootstrap == 'drwi' and repetition == 0"
     )
-    columns = min(3, len(stds))
-    rows = math.ceil(len(stds) / columns)
-    figure = Figure(
-        (max(6.4, 3.9 * columns), 4.6 if columns == 1 else 3.5 * rows), layout="constrained"
-    )
-    for place, fit in enumerate(fits.itertuples(), start=1):
-        axes, label = figure.add_subplot(rows, columns, place), LABELS[fit.estimator]
+    figure = panels(len(stds))
+    for axes, fit in zip(figure.axes, fits.itertuples(), strict=True):
+        label = LABELS[fit.estimator]
         x, y = stds[fit.estimator].ravel(), bootstrap.ravel()
-        sns.scatterplot(x=x, y=y, ax=axes, color=_COLOURS[label], s=7, alpha=0.35, linewidth=0)
+        sns.scatterplot(x=x, y=y, ax=axes, color=COLOURS[label], s=7, alpha=0.35, linewidth=0)
         ends = np.array([0, x.max()])
         axes.plot(ends, fit.intercept + fit.slope * ends, color="black", linewidth=1.3, label="fit")
-        axes.axline((0, 0), slope=1, label="equal size", **_GUIDE)
+        axes.axline((0, 0), slope=1, label="equal size", **GUIDE)
         title = f"{label}: R² = {fit.r2:.2f}, slope = {fit.slope:.2f}"
         if paper and fit.estimator == "opg":
             title += f"\n(paper: R² = {paper.r2:.2f}, slope {paper.slope})"
-        axes.set(title=title, xlim=(0, None), ylim=(0, None), xlabel=f"Delta σ (K = {fit.rank})")
+        axes.set(
+            title=title, xlim=(0, None), ylim=(0, None), xlabel=f"Estimated σ (K = {fit.rank})"
+        )
         axes.set_ylabel(f"Bootstrap σ (B = {fit.replicates})")
     figure.axes[0].legend(loc="lower right")
     return figure
@@ -55,7 +46,7 @@ def scatter(
 
 def by_rank(regression: pd.DataFrame, paper: Paper | None) -> Figure:
     """Figure 3."""
-    rows = at_largest(regression, "replicates")
+    rows = at_largest(regression, "replicates").query("estimator != 'hybrid'")
     title = f"B = {rows.replicates.max()}"
     return _curves(rows, "rank", ("r2", "slope", "max_error"), title, paper)
 
@@ -70,8 +61,9 @@ def _curves(
     rows: pd.DataFrame, x: str, quantities: tuple[str, ...], fixed: str, paper: Paper | None
 ) -> Figure:
     figure = Figure((10, 0.9 + 2.3 * len(quantities)), layout="constrained")
-    grid = figure.subplots(len(quantities), 2, sharex=True, sharey="row")
-    for column, bootstrap in enumerate(("drwi", "srwi")):
+    kinds = rows.bootstrap.unique()
+    grid = figure.subplots(len(quantities), len(kinds), sharex=True, sharey="row", squeeze=False)
+    for column, bootstrap in enumerate(kinds):
         grid[0, column].set_title(f"Against the {LABELS[bootstrap]}, {fixed}")
         for axes, quantity in zip(grid[:, column], quantities, strict=True):
             # ε spans decades, and on a log axis a band of ± 2 sd would run below zero.
@@ -80,14 +72,17 @@ def _curves(
             _lines(axes, rows[rows.bootstrap == bootstrap], x, quantity, "estimator", band, "o")
             axes.set(xlabel=LABELS[x], ylabel=LABELS[quantity])
             axes.set_yscale("log" if logarithmic else "linear")
+            if quantity == "r2":
+                ceiling = rows[rows.bootstrap == bootstrap].groupby(x).r2_ceiling.mean()
+                axes.plot(ceiling, label="ceiling of R²", color="0.6", linewidth=3, zorder=1)
             if quantity == "slope":
-                axes.axhline(1, label="equal size", **_GUIDE)
+                axes.axhline(1, label="equal size", **GUIDE)
             if paper:
                 stable = paper.stable_rank if x == "rank" else paper.stable_replicates
                 axes.axvline(stable, label="paper: stable from here", **_PAPER)
         if paper and bootstrap == "drwi":
             grid[0, column].axhline(paper.r2, label="paper's R²", **_PAPER | {"linestyle": "-."})
-    _shared_legend(figure)
+    shared_legend(figure)
     return figure
 
 
@@ -95,9 +90,9 @@ def spectrum(eigenvalues: pd.DataFrame, l2: float) -> Figure:
     figure = Figure((7.5, 4.2), layout="constrained")
     axes = figure.add_subplot()
     _lines(axes, eigenvalues, "number", "eigenvalue", "matrix", ("pi", 100), None)
-    axes.axhline(l2, label=f"λ = {l2:g}", **_GUIDE)
+    axes.axhline(l2, label=f"λ = {l2:g}", **GUIDE)
     axes.set(yscale="log", xlabel="Eigenvalue number k", ylabel="Eigenvalue, λ included")
-    _shared_legend(figure)
+    shared_legend(figure)
     return figure
 
 
@@ -106,18 +101,7 @@ def _lines(
 ) -> None:
     """The mean over the repetitions, with a band."""
     named = rows.assign(**{hue: rows[hue].map(LABELS)})
-    style = {"palette": _COLOURS, "errorbar": band, "marker": marker, "markersize": 5}
+    style = {"palette": COLOURS, "errorbar": band, "marker": marker, "markersize": 5}
     # The GGN often lies on the Hessian, which shows through its dashes.
-    dashes = dict.fromkeys(_COLOURS, "") | {LABELS["ggn"]: (3, 2)}
+    dashes = dict.fromkeys(COLOURS, "") | {LABELS["ggn"]: (3, 2)}
     sns.lineplot(named, x=x, y=y, hue=hue, style=hue, dashes=dashes, ax=axes, **style)
-
-
-def _shared_legend(figure: Figure) -> None:
-    entries: dict[str, Any] = {}
-    for axes in figure.axes:
-        handles, labels = axes.get_legend_handles_labels()
-        entries |= dict(zip(labels, handles, strict=True))
-        if legend := axes.get_legend():
-            legend.remove()
-    placing: dict[str, Any] = {"loc": "outside lower center", "ncols": 6, "frameon": False}
-    figure.legend(entries.values(), entries, **placing)

@@ -10,6 +10,7 @@ from sigmahat.report.paper import Paper
 from sigmahat.report.tables import at_largest
 
 SETTLED_R2, SETTLED_SLOPE = 0.01, 0.05
+RIGHT_SIZE = (0.85, 1.15)  # slopes
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ def find(regression: pd.DataFrame, timing: pd.DataFrame, paper: Paper | None) ->
     )
     if paper:
         shape += f" The paper found R² = {paper.r2:.2f} for OPG, and a slope {paper.slope}."
+    if (ceiling := final.r2_ceiling.mean()) > 0:
+        shape += f" The bootstrap's own noise caps R² at about {ceiling:.2f}."
     details = [shape, *_best_estimators(means), _cost(timing, estimator), _settling(rows)]
     return Finding(headline, details)
 
@@ -49,7 +52,7 @@ def find(regression: pd.DataFrame, timing: pd.DataFrame, paper: Paper | None) ->
 def _size(slope: float) -> str:
     if slope <= 0:
         return "Their sizes can't be compared."
-    if 0.85 <= slope <= 1.15:
+    if RIGHT_SIZE[0] <= slope <= RIGHT_SIZE[1]:
         return "Their error bars are about the same size."
     if slope < 1:
         return f"The Delta method's error bars are {1 / slope:.1f} times as wide."

@@ -1,5 +1,6 @@
 """The figures published by Nilsen, Munthe-Kaas, Skaug and Brun, "A Comparison of the Delta Method
-and the Bootstrap in Deep Learning Classification"."""
+and the Bootstrap in Deep Learning Classification", and by Lakshminarayanan, Pritzel and Blundell,
+"Simple and Scalable Predictive Uncertainty Estimation using Deep Ensembles"."""
 
 from dataclasses import dataclass
 
@@ -52,6 +53,16 @@ _PAPERS = {
         seconds={"bootstrap": (27_436, 40, 7), "delta_opg": (3654, 884, 176)},
         speed_up=5.9,
     ),
+}
+
+UCI = {
+    "concrete": {"rmse": 6.03, "nll": 3.06},
+    "energy": {"rmse": 2.09, "nll": 1.38},
+    "kin8nm": {"rmse": 0.09, "nll": -1.20},
+    "naval": {"rmse": 0.00, "nll": -5.63},
+    "protein": {"rmse": 4.71, "nll": 2.83},
+    "wine": {"rmse": 0.64, "nll": 0.94},
+    "yacht": {"rmse": 1.58, "nll": 1.18},
 }
 
 

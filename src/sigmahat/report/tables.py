@@ -2,10 +2,17 @@
 
 import pandas as pd
 
-from sigmahat.report.paper import STATISTICS, Paper
+from sigmahat.report.paper import STATISTICS, UCI, Paper
 
-FIT_QUANTITIES = ("r2", "slope", "intercept", "max_error")
+_FIT_QUANTITIES = ("r2", "slope", "intercept", "max_error", "r2_ceiling")
 PHASES = ("initial_s", "predict_train_s", "predict_test_s")
+
+
+def as_csv(frame: pd.DataFrame) -> str:
+    """A spreadsheet would run a file name that starts like a formula, so that gets a ./ first."""
+    if "data" in frame:
+        frame = frame.assign(data=frame.data.str.replace(r"^(?=[-=+@\s])", "./", regex=True))
+    return frame.to_csv(index=False, float_format="%.7g")
 
 
 def at_largest(regression: pd.DataFrame, *columns: str) -> pd.DataFrame:
@@ -35,7 +42,8 @@ def summarise_training(training: pd.DataFrame, paper: Paper | None) -> pd.DataFr
 def summarise_regression(regression: pd.DataFrame, paper: Paper | None) -> pd.DataFrame:
     """Over the repetitions, at the largest B and K."""
     by = ["estimator", "bootstrap", "replicates", "rank"]
-    summary = _summarise(at_largest(regression, "replicates", "rank"), by, FIT_QUANTITIES)
+    final = at_largest(regression, "replicates", "rank")
+    summary = _summarise(final, by, _FIT_QUANTITIES)
     if paper:
         published = {"r2": paper.r2, "intercept": 0.0, "max_error": 0.0}
         same = (summary.estimator == "opg") & (summary.bootstrap == "drwi")
@@ -44,10 +52,12 @@ def summarise_regression(regression: pd.DataFrame, paper: Paper | None) -> pd.Da
 
 
 def complete_timing(timing: pd.DataFrame, paper: Paper | None) -> pd.DataFrame:
-    """The paper's Table 2: add totals, and speed-ups over the bootstrap in the first row."""
-    timing = timing.astype({"replicates": "Int64", "rank": "Int64"})
+    """The paper's Table 2: add totals, and speed-ups over the bootstrap if there is one."""
+    counts = ["networks", "replicates", "rank"]
+    timing = timing.reindex(columns=["method", *counts, *PHASES, "device"])
+    timing = timing.astype(dict.fromkeys(counts, "Int64"))
     timing["total_s"] = timing[list(PHASES)].sum(axis=1)
-    timing["speed_up"] = timing.total_s.iloc[0] / timing.total_s
+    timing["speed_up"] = timing.total_s[timing.method == "bootstrap"].max() / timing.total_s
     timing["device"] = timing.pop("device")
     if paper:
         published = pd.DataFrame(paper.seconds, index=PHASES).T
@@ -55,3 +65,11 @@ def complete_timing(timing: pd.DataFrame, paper: Paper | None) -> pd.DataFrame:
         published["speed_up"] = pd.Series({"bootstrap": 1.0, "delta_opg": paper.speed_up})
         timing = timing.join(published.add_prefix("paper_"), on="method")
     return timing
+
+
+def summarise_trials(trials: pd.DataFrame) -> pd.DataFrame:
+    """Means over a benchmark's repeats, with their standard errors."""
+    groups = trials.groupby(["data", "method", "metric"], sort=False).value
+    summary = groups.agg(value="mean", standard_error="sem").reset_index()
+    published = [UCI.get(row.data, {}).get(row.metric) for row in summary.itertuples()]
+    return summary.assign(paper=published) if any(published) else summary

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from sigmahat.core import storage
 from sigmahat.evaluate.comparison import compare
 from sigmahat.pipeline.plan import Plan
+from sigmahat.pipeline.timings import timing_rows, trained_networks
 from sigmahat.report import tables
 from sigmahat.report.paper import paper_for
 
@@ -16,26 +18,24 @@ Row = dict[str, Any]
 
 
 def run(plan: Plan) -> None:
-    paper = paper_for(plan.study.data.source, plan.study.model.source)
-    training, regression = pd.DataFrame(_training(plan)), pd.DataFrame(_regression(plan))
+    study, assessed = plan.study, storage.read(plan.result("assess"))
+    paper, networks = paper_for(study.data.source, study.model.source), trained_networks(plan)
+    training = networks[networks.population.isin(["delta", "drwi", "srwi"])]
     frames = {
         "training": training,
         "training_summary": tables.summarise_training(training, paper),
-        "regression": regression,
-        "regression_summary": tables.summarise_regression(regression, paper),
-        "timing": tables.complete_timing(pd.DataFrame(_timing(plan, training)), paper),
+        "timing": tables.complete_timing(pd.DataFrame(timing_rows(plan, networks)), paper),
         "spectrum": pd.concat(_spectra(plan)),
+        "quality": pd.DataFrame(_quality(plan, assessed), columns=["method", "metric", "value"]),
+        "curves": pd.DataFrame(assessed.header["curves"], columns=["curve", "method", "x", "y"]),
     }
+    if "regression" in plan.table_names:
+        frames["regression"] = pd.DataFrame(_regression(plan, assessed))
+        frames["regression_summary"] = tables.summarise_regression(frames["regression"], paper)
+    if "variance" in plan.table_names:
+        frames["variance"] = _variance(plan, assessed)
     for path in plan.tables:
-        storage.write_text(path, frames[path.stem].to_csv(index=False, float_format="%.7g"))
-
-
-def _training(plan: Plan) -> Iterator[Row]:
-    for population, pack in plan.all_packs:
-        header, columns = storage.read(plan.statistics(population, pack))
-        for position, index in plan.members_used(population, pack):
-            values = {name: column[position] for name, column in columns.items()}
-            yield {"population": population, "member": index, **values, "device": header["device"]}
+        storage.write_text(path, tables.as_csv(frames[path.stem]))
 
 
 def _repetitions(plan: Plan, kind: str) -> Iterator[tuple[int, dict[str, storage.Array]]]:
@@ -45,25 +45,58 @@ def _repetitions(plan: Plan, kind: str) -> Iterator[tuple[int, dict[str, storage
             yield repetition, storage.read(plan.delta_predictions(pack), f"{name}/").group(name)
 
 
-def _regression(plan: Plan) -> Iterator[Row]:
-    study = plan.study
-    bootstraps = {name: storage.read(plan.bootstrap(name)).arrays for name in ("drwi", "srwi")}
-    cases = list(
-        product(study.delta.estimators, bootstraps, study.bootstrap.sizes, study.delta.ranks)
-    )
-    errors = dict(_repetitions(plan, "max_error"))
+def _estimates(plan: Plan, assessed: storage.Stored) -> Iterator[tuple[Row, storage.Array, float]]:
+    """Which estimate it is, its σ on the test set, and its largest ε."""
+    delta, errors = plan.study.delta, dict(_repetitions(plan, "max_error"))
     for repetition, stds in _repetitions(plan, "std"):
-        for estimator, bootstrap, replicates, rank in cases:
-            fit = compare(bootstraps[bootstrap][str(replicates)], stds[f"{estimator}/{rank}"])
+        for estimator, rank in product(delta.estimators, delta.ranks):
+            labels, key = {"estimator": estimator, "rank": rank}, f"{estimator}/{rank}"
+            yield labels | {"repetition": repetition}, stds[key], float(errors[repetition][key])
+    if "hybrid" in plan.study.methods:
+        labels = {"estimator": "hybrid", "rank": delta.ranks[-1], "repetition": 0}
+        yield labels, assessed.arrays["std/hybrid"], float(assessed.arrays["max_error/hybrid"])
+
+
+def _regression(plan: Plan, assessed: storage.Stored) -> Iterator[Row]:
+    settings = plan.study.bootstrap
+    bootstraps = {kind: storage.read(plan.bootstrap(kind)) for kind in settings.kinds}
+    for labels, std, error in _estimates(plan, assessed):
+        for (kind, stored), replicates in product(bootstraps.items(), settings.sizes):
             yield {
-                "estimator": estimator,
-                "bootstrap": bootstrap,
+                "estimator": labels["estimator"],
+                "bootstrap": kind,
                 "replicates": replicates,
-                "rank": rank,
-                "repetition": repetition,
-                **fit._asdict(),
-                "max_error": float(errors[repetition][f"{estimator}/{rank}"]),
+                **labels,
+                **compare(stored.arrays[str(replicates)], std)._asdict(),
+                "max_error": error,
+                "r2_ceiling": stored.header["ceilings"][str(replicates)],
             }
+
+
+def _bootstrap_std(plan: Plan) -> storage.Array:
+    return storage.read(plan.bootstrap("drwi")).arrays[str(plan.study.bootstrap.replicates)]
+
+
+def _quality(plan: Plan, assessed: storage.Stored) -> Iterator[tuple[str, str, float]]:
+    withheld = [storage.read_header(path)["quality"] for path in plan.results("withhold")]
+    reference = _bootstrap_std(plan) if plan.study.bootstrap.kinds else None
+    for method, scores in assessed.header["quality"].items():
+        for each in withheld:
+            scores = scores | each.get(method, {})
+        if reference is not None and method not in ("network", "bootstrap"):
+            fit = compare(reference, assessed.arrays[f"std/{method}"])
+            scores = scores | {"r2": fit.r2, "slope": fit.slope}
+        yield from ((method, metric, value) for metric, value in scores.items())
+
+
+def _variance(plan: Plan, assessed: storage.Stored) -> pd.DataFrame:
+    """Networks that see the same rows differ by the seed alone. The rest is resampling."""
+    size = plan.study.ensemble.members
+    total = np.square(_bootstrap_std(plan)).mean()
+    seed = np.square(assessed.arrays["std/ensemble"]).mean() * size / (size - 1)
+    parts = {"resampling": total - seed, "seed": seed, "total": total}
+    frame = pd.DataFrame({"part": parts.keys(), "variance": parts.values()})
+    return frame.assign(share=frame.variance / total)
 
 
 def _spectra(plan: Plan) -> Iterator[pd.DataFrame]:
@@ -72,33 +105,3 @@ def _spectra(plan: Plan) -> Iterator[pd.DataFrame]:
             numbers = range(1, len(values) + 1)
             labels = {"matrix": matrix, "repetition": repetition}
             yield pd.DataFrame({**labels, "number": numbers, "eigenvalue": values})
-
-
-def _timing(plan: Plan, training: pd.DataFrame) -> Iterator[Row]:
-    """Seconds summed over jobs, so that the number of cores does not enter."""
-    replicates, rank = plan.study.timing.replicates, plan.study.timing.rank
-    assert replicates is not None
-    timed = training[(training.population == "drwi") & (training.member < replicates)]
-    predictions = pd.DataFrame(
-        header
-        for pack in plan.packs["drwi"]
-        for header in [storage.read(plan.member_predictions("drwi", pack), only="-").header]
-        for _, index in plan.members_used("drwi", pack)
-        if index < replicates
-    )
-    yield {
-        "method": "bootstrap",
-        "replicates": replicates,
-        "rank": None,
-        "initial_s": timed.train_s.sum(),
-        **predictions[["predict_train_s", "predict_test_s"]].sum(),
-        "device": " + ".join(sorted({*timed.device, *predictions.device})),
-    }
-    header = storage.read(plan.delta_timing).header
-    network_s = training[training.population == "delta"].train_s.iloc[0]
-    for estimator in plan.study.delta.estimators:
-        seconds = header["seconds"][estimator]
-        row = {"method": f"delta_{estimator}", "rank": rank, **seconds, "device": header["device"]}
-        yield row
-        initial_s = seconds["initial_s"] + network_s
-        yield row | {"method": f"delta_{estimator}_with_training", "initial_s": initial_s}

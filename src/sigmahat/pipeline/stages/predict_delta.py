@@ -14,8 +14,8 @@ def run(plan: Plan, pack: str) -> None:
     settings, arrays = plan.study.delta, {}
     cases = list(product(settings.estimators, settings.ranks))
     with claimed_device(plan.study.compute) as device:
-        materials = Materials(plan, device)
-        networks = materials.ensemble("delta", pack).networks
+        materials = Materials.of(plan, device)
+        networks = materials.saved(plan, "delta", pack).networks
         for repetition, network in zip(members(pack), networks, strict=True):
             saved = storage.read(plan.delta_fit(repetition) / storage.PREDICTOR_FILE)
             delta = Delta.restore(saved, network, plan.study.compute.memory_gb)

@@ -10,8 +10,8 @@ from sigmahat.pipeline.plan import Plan
 
 def run(plan: Plan, population: str, pack: str) -> None:
     with claimed_device(plan.study.compute) as device:
-        materials, watch = Materials(plan, device), Stopwatch(device)
-        ensemble, test = materials.ensemble(population, pack), materials.test.inputs
+        materials, watch = Materials.of(plan, device), Stopwatch(device)
+        ensemble, test = materials.saved(plan, population, pack), materials.test.inputs
         mean = ensemble.likelihood.mean
         with watch.phase("predict_test_s"):
             means = torch.stack([mean(raw) for raw in ensemble.member_outputs(test)])

@@ -1,6 +1,6 @@
 """Train one pack of networks, and take the statistics of the paper's Table 1."""
 
-from dataclasses import asdict
+from pathlib import Path
 
 import numpy as np
 from torch import Tensor
@@ -11,7 +11,9 @@ from sigmahat.core.dead_units import streamlined
 from sigmahat.core.likelihoods import Gaussian, Likelihood
 from sigmahat.core.network import outputs_for
 from sigmahat.core.objective import measure_objective
+from sigmahat.core.storage import Array
 from sigmahat.ensemble.ensemble import Ensemble
+from sigmahat.models.weights import load_weights
 from sigmahat.pipeline.compute import Stopwatch, claimed_device, describe
 from sigmahat.pipeline.materials import Materials
 from sigmahat.pipeline.plan import Plan, members
@@ -19,31 +21,29 @@ from sigmahat.pipeline.tracking import live_pack
 
 
 def run(plan: Plan, population: str, pack: str) -> None:
-    study = plan.study
-    with claimed_device(study.compute) as device, live_pack(plan, population, pack) as log_costs:
-        materials, watch = Materials(plan, device), Stopwatch(device)
-        make_model, examples = materials.make_model, materials.train
+    with (
+        claimed_device(plan.study.compute) as device,
+        live_pack(plan, population, pack) as log_costs,
+    ):
+        materials, watch = Materials.of(plan, device), Stopwatch(device)
+        examples, checkpoint = materials.train, plan.checkpoint(population, pack)
+        trained_steps = []
 
         def on_progress(step: int, costs: list[float]) -> None:
+            trained_steps.append(step)
             with watch.phase("tracking"):
                 log_costs(step, costs)
 
         with watch.phase("fit"):
-            ensemble = Ensemble.fit(
-                make_model,
-                examples,
-                likelihood=study.likelihood,
-                members=members(pack),
-                resample=population != "delta",
-                init="shared" if population == "srwi" else "independent",
-                seed=study.seed,
-                population=population,
-                device=device,
-                on_progress=on_progress,
-                **asdict(study.training),
-            )
+            if weights := plan.study.model.weights:
+                ensemble = _adopted(materials, Path(weights))
+            else:
+                extras = {"on_progress": on_progress, "checkpoint": checkpoint}
+                ensemble = materials.fit(population, members(pack), examples, **extras)
         ensemble.save(plan.networks(population, pack))
-        seconds = (watch.seconds["fit"] - watch.seconds["tracking"]) / len(ensemble.members)
+        seconds = (watch.seconds["fit"] - watch.seconds.get("tracking", 0)) / len(ensemble)
+        # A resumed job is charged for the steps that it inherited, at its own pace.
+        seconds *= len(ensemble.history) / max(1, len(trained_steps))
         rows = [
             _statistics(ensemble, position, materials) | {"train_s": seconds}
             for position in range(len(ensemble.members))
@@ -57,24 +57,37 @@ def run(plan: Plan, population: str, pack: str) -> None:
         storage.write(plan.statistics(population, pack), header, columns)
 
 
+def _adopted(materials: Materials, weights: Path) -> Ensemble:
+    network = materials.placed_model()
+    load_weights(network, weights)
+    return Ensemble.wrap([network], likelihood=materials.study.likelihood, data=materials.train)
+
+
 def _statistics(ensemble: Ensemble, position: int, materials: Materials) -> dict[str, float]:
     """Cost and gradient on the member's own resample; accuracy or RMSE on the original sets."""
     train, test, likelihood = materials.train, materials.test, ensemble.likelihood
     network = streamlined(ensemble.networks[position], train.inputs)
-    assert ensemble.recipe is not None
     rows, fitted = ensemble.members[position].rows(len(train)), outputs_for(network, train.inputs)
     if isinstance(likelihood, Gaussian):  # the member's own noise, as in its training
         likelihood = Gaussian.from_residuals(fitted[rows], train.targets[rows])
-    score = "accuracy" if likelihood.classifies else "rmse"
-    return {
-        f"train_{score}": _score(likelihood, fitted, train.targets),
-        f"test_{score}": _score(likelihood, outputs_for(network, test.inputs), test.targets),
-        **measure_objective(network, train, likelihood, ensemble.recipe.l2, rows)._asdict(),
+    score, units = (
+        "accuracy" if likelihood.classifies else "rmse",
+        materials.splits.encoder.target_scale,
+    )
+    scores = {
+        f"train_{score}": _score(likelihood, fitted, train.targets, units),
+        f"test_{score}": _score(likelihood, outputs_for(network, test.inputs), test.targets, units),
     }
+    l2 = ensemble.recipe.l2 if ensemble.recipe else materials.l2
+    if isinstance(l2, str):  # weights from elsewhere, trained with an unknown penalty
+        return scores
+    return scores | measure_objective(network, train, likelihood, l2, rows)._asdict()
 
 
-def _score(likelihood: Likelihood, outputs: Tensor, targets: Tensor) -> float:
+def _score(likelihood: Likelihood, outputs: Tensor, targets: Tensor, units: Array) -> float:
     if not likelihood.classifies:
-        return float((likelihood.mean(outputs) - targets).double().square().mean().sqrt())
+        return float(
+            np.sqrt(np.square((likelihood.mean(outputs) - targets).numpy() * units).mean())
+        )
     right = outputs.argmax(1) == targets if targets.ndim == 1 else (outputs > 0) == (targets > 0.5)
     return float(right.double().mean())

@@ -1,0 +1,18 @@
+# Known truth: every method is trained again on fresh samples of simulated data.
+name: truth
+model:
+  source: mlp
+  options: {hidden: [32]}
+training:
+  l2: 0.01
+  steps: 1500
+  learning_rate: 0.02
+bootstrap:
+  replicates: 20
+delta:
+  estimators: [opg, ggn, jackknife]
+benchmark:
+  repeats: 30
+  sets:
+    - {data: simulated-regression, likelihood: heteroscedastic}
+    - {data: simulated-classes, likelihood: categorical}

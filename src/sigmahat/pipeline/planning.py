@@ -1,0 +1,144 @@
+"""Which stages, packs, tables and figures a study has, and the key of each stage."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from sigmahat.data.catalogue import SIMULATED
+from sigmahat.data.checksums import checksums
+from sigmahat.models.sources import locate
+from sigmahat.pipeline.code_keys import PACKAGE, code_key, stage_file
+from sigmahat.pipeline.config import Study
+from sigmahat.pipeline.plan import Plan, digest, members
+from sigmahat.pipeline.sections import SECOND_SETS
+
+_IDLE = {"compute", "tracking"}  # sections that change no result
+_WITHOUT_THE_MODEL = (
+    "prepare",
+    "second_set",
+    "reduce",
+    "compare",
+    "summarise",
+    "draw_figures",
+    "write_report",
+)
+
+
+def stage_code(stage: str, study: Study) -> str:
+    parts = [code_key(stage_file(stage))]
+    if stage not in _WITHOUT_THE_MODEL:
+        parts += [code_key(locate(each.model.source)[0]) for each in study.sets() or [study]]
+    if stage == "write_report":
+        parts += [page.read_text("utf-8") for page in sorted(PACKAGE.glob("report/*.html"))]
+    return digest(parts)
+
+
+def make_plan(study: Study) -> Plan:
+    plan = Plan(study=study, keys={}, code={})
+    (_plan_benchmark if study.benchmark.sets else _plan_comparison)(plan)
+    _add(plan, "draw_figures", ["compare", "summarise"])
+    _add(plan, "write_report", ["draw_figures"])
+    return plan
+
+
+def _add(plan: Plan, stage: str, inputs: list[str], *settings: Any) -> None:
+    """Inputs that this study lacks are passed over."""
+    plan.code[stage] = stage_code(stage, plan.study)
+    plan.keys[stage] = digest(plan.code[stage], [plan.keys.get(each) for each in inputs], settings)
+
+
+def _training_settings(study: Study) -> list[Any]:
+    model = study.model
+    weights = model.weights and checksums(model.weights)
+    return [study.seed, locate(model.source)[1], model.options, weights, dict(study.training)]
+
+
+def _method_settings(study: Study) -> list[Any]:
+    return [study.methods, dict(study.ensemble), study.delta.ranks[-1], study.timing.replicates]
+
+
+def _plan_comparison(plan: Plan) -> None:
+    study, sizes = plan.study, plan.study.population_sizes()
+    delta, estimators, methods = (
+        study.delta,
+        sorted(study.delta.estimators),
+        _method_settings(study),
+    )
+    _add(plan, "prepare", [], study.data.fingerprint(), study.likelihood, study.seed)
+    if study.cross_validates:
+        _add(plan, "tune", ["prepare"], _training_settings(study))
+    _add(plan, "train", ["prepare", "tune"], _training_settings(study))
+    for population, own in (
+        ("ensemble_fgsm", study.ensemble.fgsm),
+        ("ensemble_tuned", study.ensemble.members),
+    ):
+        if population in sizes:
+            plan.keys[population] = digest(plan.keys["train"], own)
+    if study.bootstrap.kinds:
+        _add(plan, "predict_members", ["train"])
+        _add(plan, "reduce", ["predict_members"], study.bootstrap.sizes)
+    _add(plan, "decompose", ["train"], estimators, delta.max_rank)
+    _add(plan, "predict_delta", ["decompose"], delta.ranks)
+    _add(plan, "time_delta", ["train"], estimators, study.timing.rank)
+    if "hybrid" in study.methods:
+        _add(plan, "fit_hybrid", ["train"], study.ensemble.members, delta.max_rank)
+    if study.unfamiliar in SECOND_SETS:
+        _add(plan, "second_set", ["prepare"], study.unfamiliar, checksums(study.unfamiliar))
+    elif study.unfamiliar == "classes":
+        _add(plan, "withhold", ["train"], methods)
+    _add(plan, "assess", ["decompose", "fit_hybrid", "second_set"], methods, study.quality.level)
+    results = ["reduce", "predict_delta", "time_delta", "assess", "withhold"]
+    _add(plan, "compare", results, study.model_dump(exclude=_IDLE))
+    plan.packs = {population: _packs(plan, population, size) for population, size in sizes.items()}
+
+    compared = bool(study.bootstrap.kinds)
+    plan.table_names = [
+        *("training", "training_summary", "timing", "spectrum", "quality", "curves"),
+        *("regression", "regression_summary") * compared,
+        *["variance"] * (compared and "ensemble" in sizes),
+    ]
+    plan.figure_names = [
+        *("spectrum", "calibration", "shift"),
+        *("scatter", "by_rank", "by_replicates") * compared,
+        *["by_members"] * ("ensemble" in sizes),
+        *["extremes"] * study.classifies,
+        *["bands"] * (study.data.source == "cubic"),
+    ]
+
+
+def _plan_benchmark(plan: Plan) -> None:
+    sets = plan.study.sets()
+    plan.code["trial"] = stage_code("trial", plan.study)
+    for each in sets:
+        source = [each.data.fingerprint(), each.likelihood]
+        settings = [source, _training_settings(each), _method_settings(each), each.quality.level]
+        key = digest(plan.code["trial"], settings)
+        label = each.data.source + (
+            f" ({len(plan.trials) + 1})" * (each.data.source in plan.trials)
+        )
+        plan.trials[label] = [f"{key}-{repeat}" for repeat in range(each.repeats)]
+    _add(plan, "summarise", [], plan.trials, plan.study.model_dump(exclude=_IDLE))
+    known = any(each.data.source in SIMULATED for each in sets) and "network" in plan.study.methods
+    plan.table_names = ["trials", "quality", *["truth"] * known]
+    plan.figure_names = ["scores", *["truth"] * known]
+
+
+def _packs(plan: Plan, population: str, size: int) -> list[str]:
+    """Keep the packs that are begun, whatever their size, and fill the gaps with new ones."""
+    compute = plan.study.compute
+    most = min(compute.pack_size, compute.delta_pack_size if population == "delta" else size)
+    if population == "ensemble_tuned":  # its members are tuned together
+        most = size
+
+    def begun(pack: str) -> bool:
+        trained = all(map(Path.exists, plan.trained(population, pack)))
+        return trained or plan.checkpoint(population, pack).exists()
+
+    names = sorted(path.name for path in plan.networks(population, "").glob("*"))
+    kept = {members(n).start: n for n in names if re.fullmatch(r"\d+-\d+", n) and begun(n)}
+    packs, first = [], 0
+    while first < size:
+        stop = min(first + most, size, *(start for start in kept if start > first))
+        packs.append(kept.get(first, f"{first}-{stop - 1}"))
+        first = members(packs[-1]).stop
+    return packs

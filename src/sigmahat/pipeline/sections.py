@@ -1,0 +1,254 @@
+"""The sections of a config, but for `data`: their keys, defaults and checks."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from sigmahat.core.choices import require_choice
+from sigmahat.delta.estimators import ESTIMATORS
+from sigmahat.ensemble.recipe import Recipe, Schedule
+from sigmahat.pipeline.section import Section
+
+PAPER_L2 = 0.01
+SECOND_SETS = ("mnist", "fashion-mnist", "cifar10")
+Replicates = Annotated[int, Field(ge=2, le=10_000)]
+
+
+class Model(Section):
+    source: str = Field(
+        default="mlp",
+        description="`mlp`, `lenet`, or `FILE.py:FUNCTION`. `model: lenet` is short for this",
+    )
+    options: dict[str, Any] = Field(default={}, description="Keyword arguments for the source")
+    weights: str | None = Field(
+        default=None,
+        description="A state dict, Lightning checkpoint or safetensors file. Nothing is then "
+        "trained, and the study is of the Delta method alone",
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_bare_source(cls, value: Any) -> Any:
+        return {"source": value} if isinstance(value, str) else value
+
+    @field_validator("options")
+    @classmethod
+    def _read_numbers(cls, options: dict[str, Any]) -> dict[str, Any]:
+        return {key: _as_number(value) for key, value in options.items()}
+
+
+class Training(Section):
+    l2: float | Literal["auto"] = Field(
+        default=PAPER_L2,
+        description="λ, for training and for the Delta method. `auto` chooses it by "
+        "cross-validation; with `model.weights` it is the default, and uses marginal likelihood",
+    )
+    steps: int = Field(default=Recipe.steps, description="Of Adam")
+    batch_size: int = Field(default=Recipe.batch_size, description="Rows per step")
+    schedule: Schedule = Field(
+        default=Recipe.schedule,
+        description="`cosine`, `constant`, or pairs of first step and rate: "
+        "`[[0, 1e-3], [60000, 1e-4]]`",
+    )
+    learning_rate: float | None = Field(
+        default=None, description="The peak of a named schedule; 0.005 unless given"
+    )
+    warmup: int = Field(
+        default=Recipe.warmup, description="Steps over which the rate rises from zero"
+    )
+    clip: float | None = Field(default=None, description="The largest norm of a network's gradient")
+    shuffle: bool = Field(
+        default=Recipe.shuffle,
+        description="`false` keeps the batches in a fixed order, as the paper does",
+    )
+    drop_dead_units: bool = Field(
+        default=Recipe.drop_dead_units,
+        description="Remove units as they die. Faster under a strong λ, but under the paper's "
+        "recipe dead units come back, so it changes the method. Members then train one at a time",
+    )
+
+    @model_validator(mode="after")
+    def _check_as_recipe(self) -> Self:
+        if not self.l2:
+            raise ValueError("training.l2 must be positive: the Delta method needs λ. Try auto.")
+        self.recipe(0 if isinstance(self.l2, str) else self.l2)
+        return self
+
+    def recipe(self, l2: float) -> Recipe:
+        return Recipe(l2, **{name: value for name, value in self if name != "l2"})
+
+
+class Bootstrap(Section):
+    replicates: Replicates = Field(default=100, description="B, for each kind; from 2 to 10,000")
+    sizes: list[Replicates] = Field(
+        default=[],
+        description="Smaller B to regress at. By default 2, 3, 5, 10, 15, 20, 30, 40, 50, 75, 100",
+    )
+    kinds: list[str] = Field(
+        default=["drwi", "srwi"],
+        description="`[drwi]` leaves out the SRWI bootstrap, and `[]` both",
+    )
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if sorted(self.kinds) not in ([], ["drwi"], ["drwi", "srwi"]):
+            raise ValueError(f"kinds must be [drwi, srwi], [drwi] or [], not {self.kinds}.")
+        self.kinds = sorted(self.kinds)
+        require_at_most("sizes", self.sizes, "replicates", self.replicates)
+        usual = [b for b in (2, 3, 5, 10, 15, 20, 30, 40, 50, 75, 100) if b < self.replicates]
+        self.sizes = sorted({*(self.sizes or usual), self.replicates})
+        return self
+
+
+class DeltaMethod(Section):
+    repetitions: int = Field(
+        default=16, ge=1, le=1000, description="Networks trained on the whole set; up to 1,000"
+    )
+    estimators: list[str] = Field(
+        default=["opg"],
+        min_length=1,
+        description="Any of `opg`, `hessian`, `sandwich`, `ggn`, `jackknife`. The report leads "
+        "with the first, and it becomes the `delta` predictor",
+    )
+    max_rank: PositiveInt = Field(default=600, description="K of the one decomposition")
+    ranks: list[PositiveInt] = Field(
+        default=[], description="K to regress at. By default eight up to `max_rank`"
+    )
+
+    @model_validator(mode="after")
+    def _complete_ranks(self) -> Self:
+        for estimator in self.estimators:
+            require_choice("estimator", estimator, ESTIMATORS)
+        self.estimators = list(dict.fromkeys(self.estimators))
+        require_at_most("ranks", self.ranks, "max_rank", self.max_rank)
+        usual = [max(1, self.max_rank * share // 24) for share in (1, 2, 4, 8, 12, 16, 20, 24)]
+        self.ranks = sorted(set(self.ranks or usual))
+        return self
+
+
+class DeepEnsemble(Section):
+    members: int = Field(
+        default=5, ge=0, le=1000, description="M. 0 leaves out deep ensembles and the hybrid"
+    )
+    hybrid: bool = Field(
+        default=True, description="Build the hybrid from these networks, with a jackknife of each"
+    )
+    fgsm: bool | float | list[float] = Field(
+        default=False,
+        description="Train another ensemble with FGSM: ε in the inputs' own units, for all "
+        "features or for each. `true` is 1% of each feature's range",
+    )
+    tuned: bool = Field(
+        default=False,
+        description="For `heteroscedastic`, train another ensemble with the library's self-tuning "
+        "recipe. It becomes the `ensemble` predictor",
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.members == 1:
+            raise ValueError("One member has no spread. Use 2 or more, or 0 for no ensemble.")
+        Recipe(fgsm=self.fgsm)
+        return self
+
+
+class Quality(Section):
+    level: float = Field(
+        default=0.9, gt=0, lt=1, description="Of the conformal intervals and class sets"
+    )
+    unfamiliar: str = Field(
+        default="auto",
+        description="What a classifier should doubt: `mnist`, `fashion-mnist`, `cifar10`, `none`, "
+        "or `classes`, which trains every method again without some. `auto` takes a second image "
+        "set for those three, and `classes` otherwise",
+    )
+    dropout: bool = Field(default=True, description="Train a network for the MC dropout baseline")
+
+    @field_validator("unfamiliar")
+    @classmethod
+    def _known(cls, unfamiliar: str) -> str:
+        require_choice("unfamiliar", unfamiliar, ("auto", "none", "classes", *SECOND_SETS))
+        return unfamiliar
+
+
+class Benchmark(Section):
+    sets: list[str | dict[str, Any]] = Field(
+        default=[],
+        description="Makes the study a benchmark. Each is a data source, or its own `data`, "
+        "`likelihood`, `model` or `training`, which are merged into the study's",
+    )
+    repeats: int = Field(
+        default=20,
+        ge=2,
+        le=1000,
+        description="Splits of each set, or fresh samples of a simulated one. At most "
+        "a UCI set's standard splits",
+    )
+    methods: list[str] = Field(
+        default=[],
+        description="By default all that the other sections ask for. `paper` and `paper_fgsm` "
+        "are the recipe of the Deep Ensembles paper",
+    )
+
+
+class Timing(Section):
+    rank: PositiveInt | None = Field(
+        default=None, description="K in the timing table; `delta.max_rank` unless given"
+    )
+    replicates: Replicates | None = Field(
+        default=None,
+        description="B in the timing and quality tables and the `bootstrap` predictor; "
+        "50, or all if fewer",
+    )
+
+
+class Compute(Section):
+    """None of these is a reason to compute a result again."""
+
+    device: str = Field(default="auto", description="`auto`, `cpu` or `cuda`")
+    threads: PositiveInt = Field(default=1, description="Per job")
+    pack_size: PositiveInt = Field(
+        default=10, description="Networks per training job; 1 gives a job each"
+    )
+    delta_pack_size: PositiveInt = Field(
+        default=4, description="The most Delta networks per job, for training and for decomposition"
+    )
+    memory_gb: PositiveFloat | None = Field(
+        default=None,
+        description="Per decomposition job; 4, or half a GPU's free memory. Lower `--cores` if "
+        "that many don't fit at once",
+    )
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, device: str) -> str:
+        require_choice("device", device, ("auto", "cpu", "cuda"))
+        return device
+
+
+class Tracking(Section):
+    uri: str | None = Field(
+        default=None,
+        exclude=True,
+        description="`MLFLOW_TRACKING_URI`, or else the local store. Never written to results, so "
+        "it may hold a password",
+    )
+    experiment: str | None = Field(default=None, description="The study's name unless given")
+
+
+def require_at_most(name: str, values: list[int], limit_name: str, limit: int) -> None:
+    if values and max(values) > limit:
+        raise ValueError(
+            f"{name} has {max(values)}, above {limit_name} = {limit}. "
+            f"Use at most {limit}, or raise {limit_name}."
+        )
+
+
+def _as_number(value: Any) -> Any:
+    """YAML reads 1e-3 as text, and Snakemake does the same to every nested --config value."""
+    if isinstance(value, list):
+        return [_as_number(item) for item in value]
+    if isinstance(value, str) and re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?", value):
+        return int(value) if value.lstrip("-").isdigit() else float(value)
+    return value

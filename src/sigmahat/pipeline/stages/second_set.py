@@ -1,0 +1,27 @@
+"""Images of another data set, as unfamiliar inputs. Fetched early, in case that fails."""
+
+import torch
+
+from sigmahat.core import storage
+from sigmahat.data.splits import Splits
+from sigmahat.evaluate.shifts import resembling
+from sigmahat.pipeline.data_config import Data
+from sigmahat.pipeline.plan import Plan
+from sigmahat.pipeline.stages import prepare
+
+IMAGES = 2000
+
+
+def run(plan: Plan) -> None:
+    if not plan.data.exists():
+        prepare.run(plan)
+    name, shape = plan.study.unfamiliar, Splits.load(plan.data).input_shape
+    remedy = "To do without unfamiliar inputs, set `quality: {unfamiliar: none}`."
+    if len(shape) != 3:
+        raise ValueError(f"{name} has images, and these inputs have shape {shape}. {remedy}")
+    try:
+        images = Data(source=name).read("categorical", 0).scaled("test")[0][:IMAGES]
+    except OSError as error:
+        raise OSError(f"{error}\n{remedy}") from error
+    inputs = resembling(torch.from_numpy(images), shape).numpy()
+    storage.write(plan.result("second_set"), plan.header("second_set"), {"inputs": inputs})
