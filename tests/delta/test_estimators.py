@@ -8,6 +8,7 @@ from oracles import Oracle, relative_error
 from torch import nn
 
 import sigmahat as sh
+from sigmahat.delta.covariance import Covariance
 
 ESTIMATORS = ["opg", "hessian", "sandwich", "ggn", "jackknife"]
 
@@ -134,3 +135,19 @@ def test_auto_rank_grows_until_the_bounds_are_tight(estimator):
     for fit, tolerance in ((loose, 0.2), (tight, 0.005)):
         p = fit.predict(x)
         assert p.error.norm() < 1.2 * tolerance * p.epistemic_std.norm()
+
+
+@pytest.mark.parametrize("rank", [3, 12, 18])  # while λ_K > λ, or the inverse is exact
+@pytest.mark.parametrize("estimator", ["sandwich", "jackknife"])
+def test_product_bounds_hold_and_beat_the_triangle_inequality(monkeypatch, estimator, rank):
+    model, x, y = problem()
+    model, new = model.double(), torch.randn(200, 4)
+    settings = {"likelihood": "categorical", "l2": 0.05, "rank": rank, "estimator": estimator}
+    delta = sh.Delta.fit(model, (x, y), **settings)
+    p, exact = delta.predict(new), Oracle(model, x, y, "categorical", 0.05).std(new, estimator)
+    assert ((p.std_lower <= exact) & (exact <= p.std_upper)).all()
+    # With nothing known about that part, the triangle inequality is what remains.
+    monkeypatch.setattr(Covariance, "_outside", lambda _, rows: rows.new_full((len(rows),), 1e99))
+    plain = delta.predict(new)
+    assert ((plain.std_lower <= p.std_lower) & (p.std_upper <= plain.std_upper)).all()
+    assert p.error.norm() < plain.error.norm()

@@ -114,15 +114,27 @@ class Covariance:
         inverse = inverse.to(remainder)
         norms = outer.squares[:, : self.rank] @ inverse.square() + t**2 * remainder
         along = (outer.projections[:, : self.rank] * (inverse - t)) @ self._overlap
-        squares = along.add_(inner.projections[:, : self.rank], alpha=t).square_()
-        head = squares @ between.values[: self.rank].to(squares) + floor * norms
+        along.add_(inner.projections[:, : self.rank], alpha=t)
+        squares, values = along.square(), between.values[: self.rank].to(along)
+        head = squares @ values + floor * norms
         rest = between.remainder(norms, squares)
-        highest = head + between.limit(self.rank) * rest
-        # By the triangle inequality, the error in u moves σ by at most its own length.
-        spread = 1 / (l2 + self._rest(spectrum)) - 1 / (l2 + spectrum.limit(self.rank))
-        drift = spread * self._stretch * remainder.sqrt()
         estimate = (head + self._between_rest * rest).sqrt()
-        return torch.stack([estimate, (head.sqrt() - drift).clamp_min(0), highest.sqrt() + drift])
+        # With B in between, σ² = uᵀBu + 2eᵀBu + eᵀBe, where e is the error in u. It is orthogonal
+        # to the inverted matrix's eigenvectors, so it meets only the part of Bu outside their span.
+        limit, length = between.limit(self.rank), remainder.sqrt()
+        error = (1 / (l2 + self._rest(spectrum)) - 1 / (l2 + spectrum.limit(self.rank))) * length
+        outside = self._outside(along.mul_(values)) + floor * t * length
+        highest, drift = head + limit * rest, self._stretch * error
+        crossed = torch.minimum(error * (outside + limit * rest.sqrt()), drift * highest.sqrt())
+        lower = torch.maximum((head - 2 * error * outside).clamp_min(0).sqrt(), head.sqrt() - drift)
+        return torch.stack([estimate, lower, (highest + 2 * crossed + drift.square()).sqrt()])
+
+    def _outside(self, coordinates: Tensor) -> Tensor:
+        """For rows in the eigenvectors of the matrix in between, a bound on the length of their
+        part outside those of the inverted one."""
+        whole, inside = (each.norm(dim=1) for each in (coordinates, coordinates @ self._overlap.T))
+        rounding = 8 * torch.finfo(whole.dtype).eps * whole.square()
+        return (((whole - inside) * (whole + inside)).clamp_min(0) + rounding).sqrt()
 
     @cached_property
     def _overlap(self) -> Tensor:
