@@ -1,6 +1,7 @@
 """The `sigmahat` command."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Callable
@@ -32,6 +33,8 @@ _COLUMNS = {
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that it cannot show is no reason to fail
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = _parser()
     if parser.parse_known_args()[0].command == "run":
         _become("snakemake", "--snakefile", str(snakefile()), *sys.argv[2:])

@@ -74,7 +74,7 @@ class Values:
                 values.mask(values.isin(self._missing_numbers)) if self._missing_numbers else values
             )
         elif kind == "date":
-            self._dates = self._dates or dates.date_order(texts)
+            self._dates = self._dates or dates.date_order(texts) or self._usual_dates
             values = dates.read_dates(table, column, texts, self.date_order)
         else:
             values = dates.read_times(table, column, texts)
