@@ -11,7 +11,7 @@ from snakemake.utils import update_config
 from sigmahat.pipeline import forks, store
 from sigmahat.pipeline.config import ConfigError, parse_study
 from sigmahat.pipeline.plan import digest
-from sigmahat.pipeline.planning import make_plan
+from sigmahat.pipeline.planning import make_plan, manifests
 
 is_main = workflow.modifier.is_main_snakefile()
 
@@ -53,7 +53,7 @@ def named(plan, stage):
 
 rule all:
     input:
-        [[plan.report, plan.tables, plan.figures, store.receipt(plan)] for plan in plans],
+        [[plan.report, plan.tables, plan.figures, manifests(plan), store.receipt(plan)] for plan in plans],
         [plan.stamp(stage) for plan in plans for stage in ("write_report", "export") if stage in plan.keys],
 
 
@@ -69,6 +69,7 @@ include: "workflow/rules/train.smk"
 include: "workflow/rules/bootstrap.smk"
 include: "workflow/rules/delta.smk"
 include: "workflow/rules/quality.smk"
+include: "workflow/rules/export.smk"
 include: "workflow/rules/benchmark.smk"
 include: "workflow/rules/report.smk"
 

@@ -1,10 +1,7 @@
-import dataclasses
 import re
 from pathlib import Path
 
-import pytest
-
-from sigmahat.pipeline.config import Study
+from sigmahat.pipeline.reference import reference
 
 ROOT = Path(__file__).parents[1]
 
@@ -21,17 +18,7 @@ def test_the_library_page_runs(tmp_path, monkeypatch):
     assert scope["again"].rank == scope["both"].rank
 
 
-@pytest.mark.parametrize("name", Study.model_fields)
-def test_the_config_reference_lists_every_key(name):
-    top, *sections = (ROOT / "docs/config.md").read_text().split("\n## ")
-    text = next((section for section in sections if section.startswith(f"{name}\n")), None)
-    listed, kind = (
-        re.findall(r"^\| `(\w+)`", text or top, re.MULTILINE),
-        Study.model_fields[name].annotation,
-    )
-    if text is None:
-        assert name in listed
-    else:
-        assert set(listed) == set(
-            kind.__dataclass_fields__ if dataclasses.is_dataclass(kind) else kind.model_fields
-        )
+def test_the_config_reference_is_up_to_date():
+    page = (ROOT / "docs/config.md").read_text(encoding="utf-8")
+    assert page == reference() + "\n", "Run python -m sigmahat.pipeline.reference > docs/config.md"
+    assert "| None |" not in page

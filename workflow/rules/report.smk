@@ -40,7 +40,11 @@ for plan in plans:
 
     rule:
         name: named(plan, "track")
-        input: plan.report, plan.stamp("write_report"), plan.all_trained
+        input:
+            plan.report,
+            [plan.stamp(stage) for stage in ("write_report", "export") if stage in plan.keys],
+            plan.all_trained,
+            manifests(plan),
         output: touch(store.receipt(plan))
         log: plan.log("track")
         params: plan.saved_in, "track"

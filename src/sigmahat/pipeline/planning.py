@@ -11,6 +11,7 @@ from sigmahat.pipeline.code_keys import PACKAGE, code_key, stage_file
 from sigmahat.pipeline.config import Study
 from sigmahat.pipeline.plan import Plan, digest, members
 from sigmahat.pipeline.sections import SECOND_SETS
+from sigmahat.serving.folder import MANIFEST
 
 _IDLE = {"compute", "tracking"}  # sections that change no result
 _WITHOUT_THE_MODEL = (
@@ -39,6 +40,23 @@ def make_plan(study: Study) -> Plan:
     _add(plan, "draw_figures", ["compare", "summarise"])
     _add(plan, "write_report", ["draw_figures"])
     return plan
+
+
+def exported_methods(study: Study) -> dict[str, str | None]:
+    """The method behind each folder of predictors/, if the study has it."""
+    choices = {
+        "delta": [f"delta_{study.delta.estimators[0]}"],
+        "ensemble": ["ensemble_tuned", "ensemble"],
+        "bootstrap": ["bootstrap"],
+        "hybrid": ["hybrid"],
+    }
+    return {k: next((m for m in some if m in study.methods), None) for k, some in choices.items()}
+
+
+def manifests(plan: Plan) -> list[Path]:
+    """One for each exported predictor."""
+    methods = exported_methods(plan.study) if "export" in plan.keys else {}
+    return [plan.folder / "predictors" / name / MANIFEST for name in methods if methods[name]]
 
 
 def _add(plan: Plan, stage: str, inputs: list[str], *settings: Any) -> None:
@@ -87,6 +105,8 @@ def _plan_comparison(plan: Plan) -> None:
     elif study.unfamiliar == "classes":
         _add(plan, "withhold", ["train"], methods)
     _add(plan, "assess", ["decompose", "fit_hybrid", "second_set"], methods, study.quality.level)
+    exported = exported_methods(study), methods, study.quality.level
+    _add(plan, "export", ["decompose", "fit_hybrid", "ensemble_tuned"], exported)
     results = ["reduce", "predict_delta", "time_delta", "assess", "withhold"]
     _add(plan, "compare", results, study.model_dump(exclude=_IDLE))
     plan.packs = {population: _packs(plan, population, size) for population, size in sizes.items()}

@@ -39,7 +39,11 @@ def reference() -> str:
     }
     parts = [_OPENING, _table({k: field for k, field in fields.items() if k not in sections})]
     for name, section in sections.items():
-        parts += [f"## {name}", inspect.cleandoc(section.__doc__ or ""), _table(section.model_fields)]
+        parts += [
+            f"## {name}",
+            inspect.cleandoc(section.__doc__ or ""),
+            _table(section.model_fields),
+        ]
     return "\n\n".join(filter(None, parts))
 
 

@@ -23,16 +23,15 @@ data:  # other settings: drop, identifier, categorical, missing, test, group, ti
 likelihood: {likelihood}  # classes: categorical, bernoulli; numbers: heteroscedastic, gaussian
 model: {model}  # or FILE.py:FUNCTION
 training:
-  l2: {l2}  # λ, the weight penalty and the Delta method's prior
+  l2: {l2}  # λ, the weight penalty and the Delta method's prior; auto cross-validates it
   steps: {steps}
   batch_size: {batch_size}
   learning_rate: {learning_rate}
   clip: 1.0
-bootstrap:
-  replicates: {replicates}  # more make the bootstrap's error bars less noisy
-delta:
-  repetitions: 1
-  max_rank: {rank}  # eigenpairs: more tighten the Delta method's bounds
+delta: {{estimators: [ggn], repetitions: 1, max_rank: 300}}  # a higher rank tightens the bounds
+ensemble: {ensemble}
+bootstrap: {bootstrap}  # kinds: [drwi] trains one, and kinds: [] does not
+quality: {{level: 0.9, unfamiliar: none, dropout: false}}  # level: of intervals and class sets
 """
 
 
@@ -67,19 +66,28 @@ def _survey(data: dict[str, Any], name: str, likelihood: str | None) -> Survey:
 
 
 def _sizes(found: Survey) -> dict[str, Any]:
-    """A study that takes minutes on a laptop."""
+    """A study that takes minutes on a laptop: the dearer a network, the fewer are trained."""
     rows, shape = len(found.splits.y_train), found.splits.input_shape
-    model = sized_model(shape, rows)
-    images = model["source"] == "lenet"
-    return {
-        "model": _yaml(model),
-        "l2": _yaml(float(f"{2 / rows:.1g}")),
-        "steps": 100 * round(min(max(math.sqrt(rows) / (8 if images else 3), 15), 100)),
+    model, wide = sized_model(shape, rows), math.prod(shape) > 200
+    convolves = model["source"] == "lenet"
+    cheap = rows <= 20_000 and not convolves
+    steps = (
+        min(max(rows / 5, 500), 3000) if convolves else min(max(30 * math.sqrt(rows), 2000), 10_000)
+    )
+    ensemble: dict[str, Any] = {"members": 3 if convolves else 5}
+    if cheap and not wide and found.likelihood == "heteroscedastic":
+        ensemble["tuned"] = True
+    fixed_l2 = float(f"{max(2 / rows, 0.001 if convolves else 1e-5):.1g}")
+    sizes = {
+        "model": model,
+        "l2": "auto" if cheap and rows >= 10 else fixed_l2,
+        "steps": 100 * round(steps / 100),
         "batch_size": min(rows, 100 if rows < 100_000 else 500),
-        "learning_rate": 0.003 if images or math.prod(shape) > 200 else 0.01,
-        "replicates": 5 if images else 20,
-        "rank": 300,
+        "learning_rate": 0.003 if wide else 0.01,
+        "ensemble": ensemble,
+        "bootstrap": {"replicates": 20 if cheap else 10, "kinds": [] if convolves else ["drwi"]},
     }
+    return {name: _yaml(value) for name, value in sizes.items()}
 
 
 def _name_after(source: str) -> str:

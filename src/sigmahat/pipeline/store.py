@@ -12,6 +12,11 @@ FOLDER = Path("mlflow-store")
 DATABASE = FOLDER / "mlflow.db"
 ARTIFACTS = FOLDER / "artifacts"
 _RECEIPTS = FOLDER / "receipts"
+_PATH_COLUMNS = {
+    "experiments": "artifact_location",
+    "runs": "artifact_uri",
+    "logged_models": "artifact_location",
+}
 
 
 def sqlite_uri(path: Path = DATABASE) -> str:
@@ -36,7 +41,11 @@ def quiet_environment() -> None:
 def receipt(plan: Plan) -> Path:
     """Exists while MLflow is known to hold these results, at this place."""
     place = (other_uri() or str(FOLDER.resolve()), plan.study.tracking.experiment)
-    return _RECEIPTS / plan.study.name / digest(place, plan.keys["write_report"])
+    return (
+        _RECEIPTS
+        / plan.study.name
+        / digest(place, plan.keys["write_report"], plan.keys.get("export"))
+    )
 
 
 def forget(plan: Plan) -> None:
@@ -57,7 +66,7 @@ def mend_paths() -> None:
     """MLflow keeps absolute artifact paths, and has no call to change them after a move."""
     marker, here = f"/{ARTIFACTS.as_posix()}/", FOLDER.resolve().parent.as_uri()
     with closing(sqlite3.connect(DATABASE, timeout=60)) as database, database:
-        for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
+        for table, column in _PATH_COLUMNS.items():
             for (old,) in database.execute(f"SELECT {column} FROM {table}").fetchall():
                 before, found, after = (old or "").rpartition(marker)
                 if found and before != here:

@@ -17,6 +17,7 @@ from filelock import FileLock
 from safetensors.numpy import save_file
 
 from sigmahat.core import storage
+from sigmahat.data.checksums import md5
 from sigmahat.pipeline import store
 from sigmahat.pipeline.plan import Plan, members
 
@@ -142,6 +143,20 @@ class Tracker:
         if run.info.status != "FINISHED":
             return False
         return any(file.path == CHECKPOINT for file in self._client.list_artifacts(run.info.run_id))
+
+    def log_predictor(self, manifest: Path) -> None:
+        """As an MLflow model of the study's run, once for each version of its contents."""
+        client, parent, name = self._client, self._parent.info.run_id, manifest.parent.name
+        tags = {_KEY: md5(manifest)}
+        query = f"source_run_id = '{parent}' AND tags.`{_KEY}` = '{tags[_KEY]}'"
+        for model in client.search_logged_models([self._experiment], query):
+            files = [file.path for file in client.list_logged_model_artifacts(model.model_id)]
+            if model.status == "READY" and manifest.name in files:
+                return
+            client.delete_logged_model(model.model_id)
+        model = client.create_logged_model(self._experiment, name, parent, tags)
+        client.log_model_artifacts(model.model_id, str(manifest.parent))
+        client.finalize_logged_model(model.model_id, "READY")
 
     def complete_study(self, metrics: Mapping[str, float]) -> None:
         plan, parent = self._plan, self._parent.info.run_id

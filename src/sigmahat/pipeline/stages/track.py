@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from sigmahat.pipeline.plan import Plan
+from sigmahat.pipeline.planning import manifests
 from sigmahat.pipeline.tracking import Tracker
 
 
@@ -14,6 +15,8 @@ def run(plan: Plan) -> None:
         tracker = Tracker(plan)
         for population, pack in plan.all_packs:
             tracker.complete_pack(population, pack)
+        for manifest in manifests(plan):
+            tracker.log_predictor(manifest)
         tables = {path.stem: pd.read_csv(path) for path in plan.tables}
         if plan.trials:
             for (data, method), rows in tables["quality"].groupby(["data", "method"]):
