@@ -1,7 +1,6 @@
 """sigmahat's studies: `snakemake --cores all [--configfile config/mnist.yaml]`."""
 
 import os
-import shlex
 import shutil
 import sys
 
@@ -29,7 +28,7 @@ try:
 except ConfigError as error:
     raise WorkflowError(str(error)) from None
 comparisons = [plan for plan in plans if not plan.trials]
-PLAN_FILE = digest([plan.model_dump(mode="json") for plan in plans]) + ".json"
+PLAN_FILE = (digest([plan.model_dump(mode="json") for plan in plans]) if is_main else "module") + ".json"
 
 if uri := plans[0].study.tracking.uri:  # by environment, not in a file: it may hold a password
     os.environ["MLFLOW_TRACKING_URI"] = uri
@@ -43,8 +42,11 @@ os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**25))
 os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(2**30))
 
 # A rule's params are its study's folder and its stage, which never change and so rerun nothing.
-PYTHON = shlex.join([sys.executable, "-P", "-m", "sigmahat.pipeline"])
-JOB = "{PYTHON} {params[0]:q}/{PLAN_FILE} {params[1]} {wildcards} 2>&1 | tee {log:q}"
+JOB = (
+    "{sys.executable:q} -P -m sigmahat.pipeline {params[0]:q}/"
+    + ("{PLAN_FILE}" if is_main else PLAN_FILE)  # a module's commands can't see its variables
+    + " {params[1]} {wildcards} 2>&1 | tee {log:q}"
+)
 
 
 def named(plan, stage):
