@@ -1,11 +1,8 @@
 import shutil
 
 import numpy as np
-import pytest
-from samples import houses
 from workbench import SETTINGS
 
-from sigmahat.pipeline.data_config import Data
 from sigmahat.serving.exported import open_predictor
 
 
@@ -28,19 +25,3 @@ def test_predictors_stand_alone_and_their_weights_start_another_study(finished, 
     np.testing.assert_allclose(
         after.y_epistemic_std_1, before["delta"].y_epistemic_std_1, rtol=1e-3
     )
-
-
-def test_given_weights_are_not_scaled_for_or_calibrated_on_rows_of_our_choosing(tmp_path):
-    houses(30).to_csv(tmp_path / "t.csv")
-    table = {"source": str(tmp_path / "t.csv"), "target": "price"}
-    with pytest.raises(ValueError, match=r"data\.standardise"):
-        Data(**table).for_given_weights()
-    with pytest.raises(ValueError, match="its test set"):
-        Data(**table, standardise=False).for_given_weights()
-    splits = (
-        Data(**table, standardise=False, test=table["source"])
-        .for_given_weights()
-        .read("gaussian", 0)
-    )
-    assert (len(splits.y_train), len(splits.y_calibration)) == (30, 0)
-    assert splits.y_train.mean() == houses(30).price.mean()

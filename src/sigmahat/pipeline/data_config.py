@@ -1,7 +1,5 @@
 """The `data` section of a config."""
 
-import zipfile
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -121,25 +119,6 @@ class Data(Section):
                 require_room(path, path.stat().st_size)
             except MemoryError as error:
                 raise ValueError(str(error)) from None
-
-    def for_given_weights(self) -> "Data":
-        """A network trained elsewhere knows neither our scaling nor our split."""
-        kind = source_kind(self.source)
-        if kind == "npz":
-            with suppress(zipfile.BadZipFile), zipfile.ZipFile(source_path(self.source)) as file:
-                kind = "split" if "x_test.npy" in map(str.lower, file.namelist()) else kind
-        if kind in ("table", "npz") and self.standardise is None:
-            raise ValueError(
-                "With model.weights, say how the network saw its inputs and targets: set "
-                "data.standardise to false if it saw them as they are."
-            )
-        if kind in ("table", "npz", "images") and not (self.test or self.test_share):
-            raise ValueError(
-                "With model.weights, rows held out here may be ones that it was trained on. Give "
-                "its test set, or set data.test_share to score on such rows all the same."
-            )
-        unasked = self.calibration_share is None and kind not in ("split", "published", "uci")
-        return self.model_copy(update={"calibration_share": 0.0}) if unasked else self
 
     def fingerprint(self) -> list[Any]:
         """Changes with the contents, the settings and its reader's code, but not with a name."""
