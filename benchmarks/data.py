@@ -13,7 +13,12 @@ import pandas as pd
 from PIL import Image
 
 # Little training, so that the figures show what grows with the rows.
-BRIEF = ["training={steps: 200, l2: 0.001}", "bootstrap={replicates: 2}", "delta={max_rank: 50}"]
+BRIEF = [
+    "training={steps: 200, l2: 0.001}",
+    "bootstrap={replicates: 2}",
+    "ensemble={members: 2}",
+    "delta={max_rank: 50}",
+]
 
 
 def write_table(rows: int) -> list[str]:

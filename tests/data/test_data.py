@@ -3,6 +3,8 @@ import hashlib
 import io
 import tarfile
 import threading
+import zipfile
+from dataclasses import replace
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
@@ -136,3 +138,12 @@ def test_a_bad_npz_is_named(tmp_path, change, message):
     np.savez(tmp_path / "bad.npz", **{k: v for k, v in (GOOD | change).items() if v is not None})
     with pytest.raises(ValueError, match=message):
         read_splits(str(tmp_path / "bad.npz"))
+
+
+def test_a_uci_file_is_unpacked_from_its_zip_and_its_rows_are_counted(publisher, monkeypatch):
+    with zipfile.ZipFile(publisher / "UCI CBM Dataset.zip", "w") as zipped:
+        zipped.writestr("UCI CBM Dataset/data.txt", (" 1.5" * 18 + "\n") * 3)
+    address = PUBLISHED["mnist"].address
+    monkeypatch.setitem(PUBLISHED, "naval", replace(PUBLISHED["naval"], address=address))
+    with pytest.raises(ValueError, match=r"naval_data.txt is damaged \(3 rows, not 11934\)"):
+        read_splits("naval", "gaussian")

@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,7 @@ from sigmahat.data.settings import Settings
 from sigmahat.models.sources import model_factory
 from sigmahat.pipeline.mlflow_models import export
 from sigmahat.serving.exported import Exported, open_predictor
+from sigmahat.serving.folder import FORMAT_VERSION
 
 NEW = houses(40, seed=1)
 
@@ -213,3 +215,21 @@ def test_mlflow_opens_the_folder(folder, tmp_path):
     )
     whole = new.dropna().astype({"living area": int}).drop(columns="id")
     assert len(load_model(str(folder)).predict(whole)) == len(whole)
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_predictor_exported_earlier_gives_what_it_gave(version):
+    sample = Path(__file__).parents[1] / "stored" / "exported" / str(version)
+    expected = pd.read_csv(sample / "expected.csv", keep_default_na=False)
+    out = open_predictor(sample / "predictor").predict(sample / "new.csv")
+    pd.testing.assert_frame_equal(out[expected.columns], expected)
+
+
+def test_mlflow_takes_images_as_bytes(tmp_path):
+    from mlflow.pyfunc import load_model
+
+    save_stripes(tmp_path / "stripes", 40, side=8)
+    export(fitted(tmp_path / "stripes", "categorical")[0], tmp_path / "p")
+    files = [(tmp_path / "stripes" / name / "0.png").read_bytes() for name in ("down", "across")]
+    out = load_model(str(tmp_path / "p")).predict(pd.DataFrame({"image": files}))
+    assert out.class_predicted.tolist() == ["down", "across"]
