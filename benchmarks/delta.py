@@ -23,8 +23,14 @@ DEVICE = "cpu"
 
 
 def ours(model, x, y, test, **settings):
-    settings = {"likelihood": "categorical", "l2": L2, "device": DEVICE, **settings}
-    sh.Delta.fit(model, (x[:8], y[:8]), **settings | {"rank": 1, "estimator": "opg"})  # imports
+    settings = {
+        "likelihood": "categorical",
+        "l2": L2,
+        "estimator": "opg",
+        "device": DEVICE,
+        **settings,
+    }
+    sh.Delta.fit(model, (x[:8], y[:8]), **settings | {"rank": 1})  # imports
     fit_s, delta = timed(lambda: sh.Delta.fit(model, (x, y), **settings))
     predict_s, prediction = timed(lambda: delta.predict(test))
     error = prediction.error.norm() / prediction.epistemic_std.norm()

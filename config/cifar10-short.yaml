@@ -16,6 +16,7 @@ bootstrap:
   replicates: 16
 delta:
   repetitions: 2
+  estimators: [opg]
   max_rank: 1000
   ranks: [50, 100, 250, 500, 750, 1000]
 compute:

@@ -14,6 +14,7 @@ bootstrap:
   replicates: 100
 delta:
   repetitions: 16
+  estimators: [opg]
   max_rank: 2500
   ranks: [100, 250, 500, 750, 1000, 1500, 2000, 2500]
 timing:

@@ -16,6 +16,7 @@ bootstrap:
   replicates: 30
 delta:
   repetitions: 4
+  estimators: [opg]
   max_rank: 1000
   ranks: [25, 50, 100, 200, 400, 600, 800, 1000]
 timing:

@@ -14,6 +14,7 @@ bootstrap:
   replicates: 100
 delta:
   repetitions: 16
+  estimators: [opg]
   max_rank: 1500
   ranks: [50, 100, 200, 400, 600, 800, 1000, 1250, 1500]
 timing:

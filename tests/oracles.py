@@ -119,7 +119,7 @@ class Oracle:
 
         return torch.stack([self.jacobian(predicted(raw)) for raw in self.outputs(x)])
 
-    def std(self, x, estimator="opg", rank=None, scale="probability"):
+    def std(self, x, estimator="ggn", rank=None, scale="probability"):
         return (self.sensitivity(x, scale) @ self.root(estimator, rank)).norm(dim=-1)
 
     def objective(self):

@@ -28,4 +28,11 @@ def test_a_saved_predictor_gives_what_it_gave(version, method):
     assert len(fields) >= 5
     for field in fields:
         saved = torch.from_numpy(expected[f"{method}/{field}"])
-        torch.testing.assert_close(getattr(prediction, field), saved)
+        if field in ("std_lower", "std_upper"):  # bounds may tighten
+            inner, outer = (
+                each - prediction.epistemic_std for each in (getattr(prediction, field), saved)
+            )
+            assert (inner * outer >= -1e-9).all()
+            assert (inner.abs() <= outer.abs() + 1e-5).all()
+        else:
+            torch.testing.assert_close(getattr(prediction, field), saved)

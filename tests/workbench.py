@@ -36,8 +36,15 @@ SETTINGS = {
         "ranks": [3, 20],
         "estimators": ["opg", "jackknife"],
     },
+    "ensemble": {"members": 3},
     "compute": {"pack_size": 6, "device": "cpu"},
 }
+
+
+def make_model():
+    scope = {}
+    exec(MODEL, scope)
+    return scope["make"]((4,), 3, 5)
 
 
 class Workbench:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from sigmahat.evaluate.comparison import Comparison, compare
     from sigmahat.evaluate.metrics import quality
     from sigmahat.loading import load
+    from sigmahat.serving.exported import open_predictor
 
 __all__ = [
     "Calibrated",
@@ -23,6 +24,7 @@ __all__ = [
     "calibrate",
     "compare",
     "load",
+    "open_predictor",
     "quality",
 ]
 
@@ -37,6 +39,7 @@ _HOMES = {
     "calibrate": "evaluate.calibration",
     "compare": "evaluate.comparison",
     "load": "loading",
+    "open_predictor": "serving.exported",
     "quality": "evaluate.metrics",
 }
 

@@ -29,7 +29,7 @@ SETTINGS = {"likelihood": "categorical", "l2": 0.05, "rank": 20}
 )
 def test_every_form_of_the_data_gives_one_spectrum(form):
     model, x, y = problem(count=103)
-    expected = Oracle(model, x, y, "categorical", 0.05).approximation("opg")[0][:20]
+    expected = Oracle(model, x, y, "categorical", 0.05).approximation("ggn")[0][:20]
     assert relative_error(sh.Delta.fit(model, form(x, y), **SETTINGS).eigenvalues, expected) < 1e-6
 
 
@@ -182,7 +182,7 @@ def test_a_rank_above_the_number_of_examples_needs_room_for_those_only():
     model, x, y = mlp(3, 300, 300), torch.randn(20, 300), targets("categorical", 20)
     delta = sh.Delta.fit(model, (x, y), **SETTINGS | {"rank": 5000, "memory_gb": 0.1})
     assert not delta.predict(x[:2]).error.any()
-    assert (delta.eigenvalues > 0.0500001).sum() == 20
+    assert (delta.eigenvalues > 0.0500001).sum() == 20 * 2
 
 
 def test_chunks_allow_for_the_activations_of_a_frozen_backbone():
@@ -191,3 +191,12 @@ def test_chunks_allow_for_the_activations_of_a_frozen_backbone():
     _, x, y = problem(count=1000)
     sh.Delta.fit(model, (x, y), weights="last_layer", memory_gb=0.02, **SETTINGS).predict(x)
     assert max(seen) < 0.02e9 / 8
+
+
+def test_a_compiled_model_gives_what_the_plain_one_gives():
+    model, x, y = problem()
+    plain, compiled = (
+        sh.Delta.fit(each, (x, y), likelihood="categorical", l2=0.1).predict(x)
+        for each in (model, torch.compile(model))
+    )
+    assert torch.equal(plain.epistemic_std, compiled.epistemic_std)

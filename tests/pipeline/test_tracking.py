@@ -35,8 +35,8 @@ def test_a_deleted_store_is_rebuilt_without_training(finished, part):
     path.unlink() if path.is_file() else shutil.rmtree(path)
     assert finished.pending() == {"track": 1}
     finished.run()
-    assert finished.query(STATUSES) == [("FINISHED", 15)]
-    assert finished.query("SELECT count(*) FROM metrics WHERE key = 'loss'") == [(14 * 3,)]
+    assert finished.query(STATUSES) == [("FINISHED", 19)]
+    assert finished.query("SELECT count(*) FROM metrics WHERE key = 'loss'") == [(18 * 3,)]
     folders = [uri.rsplit("/", 3)[1:] for (uri,) in finished.query("SELECT artifact_uri FROM runs")]
     assert all(
         any(finished.folder.joinpath("mlflow-store/artifacts", *f).iterdir()) for f in folders
@@ -48,13 +48,13 @@ def test_a_moved_folder_is_mended_and_the_ui_serves_it(finished, tmp_path):
     finished.folder = finished.folder.rename(tmp_path / "moved")
     assert finished.pending() == {"track": 1}
     finished.run()
-    assert finished.query(STATUSES) == [("FINISHED", 15)]
+    assert finished.query(STATUSES) == [("FINISHED", 19)]
     finished.folder, port = finished.folder.rename(tmp_path / "moved again"), free_port()
     with stopped_afterwards(finished.start("ui", "--port", str(port), start_new_session=True)):
         wait_until(lambda: answers(port))
         uris = finished.query("SELECT artifact_uri FROM runs")
         assert all(uri.startswith(finished.folder.as_uri()) for (uri,) in uris)
-        assert checkpoints(MlflowClient(f"http://127.0.0.1:{port}")) == 14
+        assert checkpoints(MlflowClient(f"http://127.0.0.1:{port}")) == 18
 
 
 def test_curves_appear_while_training_and_a_kill_leaves_nothing_running(finished):
@@ -69,7 +69,7 @@ def test_curves_appear_while_training_and_a_kill_leaves_nothing_running(finished
     assert finished.pending() == {"track": 1}
     finished.run()
     statuses = dict(finished.query(STATUSES))
-    assert (set(statuses), statuses["FINISHED"]) == ({"FINISHED", "KILLED"}, 15)
+    assert (set(statuses), statuses["FINISHED"]) == ({"FINISHED", "KILLED"}, 19)
 
 
 def test_a_server_that_is_down_costs_no_training_and_is_filled_later(finished, tmp_path):
@@ -89,5 +89,5 @@ def test_a_server_that_is_down_costs_no_training_and_is_filled_later(finished, t
     with stopped_afterwards(server):
         wait_until(lambda: answers(port))
         finished.run()
-        assert checkpoints(MlflowClient(f"http://127.0.0.1:{port}")) == 15
+        assert checkpoints(MlflowClient(f"http://127.0.0.1:{port}")) == 19
     assert finished.pending() == {}

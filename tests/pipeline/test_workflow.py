@@ -10,22 +10,17 @@ import torch
 from oracles import Oracle
 from safetensors.torch import load_file
 from scipy.stats import linregress
-from workbench import MODEL, SETTINGS
+from workbench import SETTINGS, make_model
 
 import sigmahat as sh
 
 SOURCE = "tool/src/sigmahat"
 REPORT = {"draw_figures": 1, "write_report": 1, "track": 1}
 TABLES = REPORT | {"compare": 1}
+QUALITY = TABLES | {"assess": 1, "withhold": 1}
 DELTA_PREDICTION = TABLES | {"predict_delta": 1}
-DECOMPOSITION = DELTA_PREDICTION | {"decompose": 1, "time_delta": 1}
-TRAINING = DECOMPOSITION | {"train": 3, "predict_members": 2, "reduce": 2}
-
-
-def make_model():
-    scope = {}
-    exec(MODEL, scope)
-    return scope["make"]((4,), 3, 5)
+DECOMPOSITION = QUALITY | {"predict_delta": 1, "decompose": 1, "time_delta": 1, "fit_hybrid": 1}
+TRAINING = DECOMPOSITION | {"train": 5, "predict_members": 2, "reduce": 2}
 
 
 def networks(bench, population):
@@ -38,7 +33,7 @@ def test_tables_follow_from_the_trained_networks(finished):
     test, network = data["x_test"].float(), networks(finished, "delta")[1]
     oracle = Oracle(network, data["x_train"], data["y_train"], "categorical", 0.01)
     regression = finished.table("regression")
-    assert len(regression) == 2 * 2 * 4 * 2 * 2
+    assert len(regression) == 2 * 2 * 4 * 2 * 2 + 2 * 4
     for row in regression.query("repetition == 1").itertuples():
         replicates = networks(finished, row.bootstrap)[: row.replicates]
         spread = torch.stack([each(test).softmax(1) for each in replicates]).detach().std(0)
@@ -62,15 +57,15 @@ def test_the_report_is_self_contained_and_keeps_text_as_text(finished):
     page = (finished.results / "report.html").read_text()
     assert [source[:21] for source in re.findall(r'(?:src|href)="([^"]*)', page)] == [
         "data:image/png;base64"
-    ] * 4
+    ] * 8
     assert "&lt;iris&gt;.npz" in page
     assert "<iris>" not in page
     r2 = finished.table("regression_summary").query("quantity == 'r2'")["mean"].iloc[0]
-    assert page.index(f"R² = {r2:.2f}") < page.index("<figure>")
+    assert page.index("<h1>Use ") < page.index("<table>") < page.index(f"R² = {r2:.2f}")
 
 
 def test_mlflow_holds_a_run_per_network(finished):
-    assert finished.query("SELECT status, count(*) FROM runs GROUP BY status") == [("FINISHED", 15)]
+    assert finished.query("SELECT status, count(*) FROM runs GROUP BY status") == [("FINISHED", 19)]
     ((run,),) = finished.query("SELECT run_uuid FROM runs WHERE name = 'srwi-004'")
     mine = f"WHERE run_uuid = '{run}'"
     steps = finished.query(f"SELECT step FROM metrics {mine} AND key = 'loss' ORDER BY step")
@@ -118,9 +113,17 @@ CHANGES = {
         {"write_report": 1, "track": 1},
     ),
     "the list of K": (lambda b: b.configure("delta", ranks=[5, 10, 20]), DELTA_PREDICTION),
-    "the largest K": (lambda b: b.configure("delta", max_rank=25), DECOMPOSITION),
+    "the largest K": (
+        lambda b: b.configure("delta", max_rank=25),
+        {k: n for k, n in DECOMPOSITION.items() if k != "withhold"},
+    ),
     "Delta's code": (edit_source("delta/eigensolver.py", "= 1e-3", "= 1e-4"), DECOMPOSITION),
-    "B lowered": (lambda b: b.configure("bootstrap", replicates=4), TABLES | {"reduce": 2}),
+    "B lowered": (lambda b: b.configure("bootstrap", replicates=4), QUALITY | {"reduce": 2}),
+    "the level": (lambda b: b.configure("quality", level=0.8), TABLES | {"assess": 1}),
+    "FGSM added": (
+        lambda b: b.configure("ensemble", fgsm=True),
+        QUALITY | {"train_ensemble_fgsm": 1},
+    ),
     "λ": (lambda b: b.configure("training", l2=0.02), TRAINING),
     "the recipe": (lambda b: b.configure("training", steps=50, batch_size=300), TRAINING),
     "the model's code": (lambda b: b.edit("net.py", "Tanh", "ReLU"), TRAINING),
@@ -149,10 +152,10 @@ def test_changes_are_noticed_without_snakemakes_records(finished):
 def test_raising_b_trains_the_missing_packs_and_going_back_restores_the_tables(finished):
     before = finished.table("regression")
     finished.configure("bootstrap", replicates=8)
-    assert finished.pending() == TABLES | {"train": 2, "predict_members": 2, "reduce": 2}
+    assert finished.pending() == QUALITY | {"train": 2, "predict_members": 2, "reduce": 2}
     finished.run()
     assert finished.table("regression").replicates.max() == 8
-    assert finished.query("SELECT status, count(*) FROM runs GROUP BY status") == [("FINISHED", 19)]
+    assert finished.query("SELECT status, count(*) FROM runs GROUP BY status") == [("FINISHED", 23)]
     finished.configure("bootstrap", replicates=6)
     assert finished.pending() == TABLES
     finished.run()
@@ -165,7 +168,7 @@ def test_the_same_settings_give_the_same_results_and_no_duplicate_runs(finished)
     shutil.rmtree(finished.results)
     finished.run()
     pd.testing.assert_frame_equal(finished.table("regression"), before, check_exact=True)
-    assert finished.query("SELECT status, count(*) FROM runs GROUP BY status") == [("FINISHED", 15)]
+    assert finished.query("SELECT status, count(*) FROM runs GROUP BY status") == [("FINISHED", 19)]
     assert finished.query("SELECT count(*) FROM metrics WHERE key = 'loss'") == logged
 
 
@@ -173,14 +176,22 @@ def test_tidy_deletes_superseded_results_only(finished):
     finished.configure("delta", ranks=[4])
     finished.run("tidy")
     kept = {path.name.split("-")[0] for path in finished.results.glob("work/*-*")}
-    assert kept == {"prepare", "train", "predict_members", "reduce", "decompose", "time_delta"}
+    assert kept == {
+        "prepare",
+        "train",
+        "predict_members",
+        "reduce",
+        "decompose",
+        "time_delta",
+        "fit_hybrid",
+    }
 
 
 def test_deleting_the_cached_data_and_fits_costs_no_training(finished):
     for pattern in ("prepare-*", "stamps", "decompose-*/1"):
         shutil.rmtree(next(finished.results.glob(f"work/{pattern}")))
     finished.configure("delta", ranks=[4])
-    assert finished.pending() == DELTA_PREDICTION | {"decompose": 1}
+    assert finished.pending() == QUALITY | {"predict_delta": 1, "decompose": 1}
     finished.run()
     assert set(finished.table("regression")["rank"]) == {4}
 

@@ -46,6 +46,13 @@ class Likelihood(ABC):
     def fisher_rank(self, width: int) -> int:
         return width
 
+    def fisher_sum(self, outputs: Tensor, factors: Tensor) -> Tensor:
+        """All the `fisher_rows`, weighted by `factors` [n, rank] and added up: [n, width]."""
+        columns = torch.arange(factors.shape[1], device=outputs.device)[:, None].expand_as(
+            factors.T
+        )
+        return (self.fisher_rows(outputs, columns) * factors.T[..., None]).sum(0)
+
     def mean_jacobian(self, outputs: Tensor, columns: Tensor) -> Tensor:
         """The derivative of `mean` in `columns` [R, n] by the outputs: [R, n, width]."""
         return unit_rows(outputs, columns)
@@ -128,6 +135,18 @@ class Categorical(Likelihood):
         own, later = place == columns[..., None], probabilities * (place > columns[..., None])
         chosen, rest = _total(probabilities * own), _total(later)
         return (chosen * rest / (chosen + rest)).sqrt() * (own.to(outputs) - later / rest)
+
+    def fisher_sum(self, outputs: Tensor, factors: Tensor) -> Tensor:
+        # By running sums, as the rows themselves would take classes² numbers for each example.
+        ranked, order = (
+            self.mean(outputs).clamp_min(1e-150).sort(dim=1, descending=True, stable=True)
+        )
+        tails = ranked.flip(1).cumsum(1).flip(1)
+        own = factors * (ranked[:, :-1] * tails[:, 1:] / tails[:, :-1]).sqrt()
+        earlier = functional.pad((own / tails[:, 1:]).cumsum(1), (1, 0))
+        return torch.empty_like(ranked).scatter_(
+            1, order, functional.pad(own, (0, 1)) - ranked * earlier
+        )
 
     def predictive_nll(self, outputs: Tensor, variance: Tensor, targets: Tensor) -> Tensor:
         return self.nll(_probit(outputs - outputs.mean(1, keepdim=True), variance), targets)

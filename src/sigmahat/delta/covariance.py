@@ -40,6 +40,8 @@ class Covariance:
     l2: float
     count: int
     """N"""
+    sketched: bool = False
+    """Whether the GGN was estimated from fewer rows than it has."""
 
     @property
     def matrices(self) -> tuple[str, ...]:

@@ -48,9 +48,10 @@ class Delta(Predictor):
         *,
         likelihood: str,
         l2: float | str = "auto",
-        estimator: str | Sequence[str] = "opg",
+        estimator: str | Sequence[str] = "auto",
         rank: int | str = "auto",
         tolerance: float = 0.01,
+        sketch: bool = False,
         weights: str | Sequence[str] = "all",
         noise: float | Sequence[float] | None = None,
         memory_gb: float | None = None,
@@ -62,19 +63,22 @@ class Delta(Predictor):
         likelihood. `rank="auto"` doubles K until the bounds are within `tolerance` of σ.
         Several estimators share their work: the first is used, and `using` switches. `weights` is
         `"all"`, `"last_layer"` or names of modules. The model is copied and never changed.
+        `estimator="auto"` is `ggn` where that is quick, and otherwise `opg`. `sketch=True` lets a
+        large GGN be estimated from random sums of its rows.
         """
         estimators = [estimator] if isinstance(estimator, str) else list(estimator)
-        for each in estimators or [""]:
+        for each in () if estimator == "auto" else estimators or [""]:
             require_choice("estimator", each, ESTIMATORS)
         if not tolerance > 0:
             raise ValueError(f"tolerance must be positive, not {tolerance}.")
-        family, module = make_likelihood(likelihood, noise), working_copy(model, device).eval()
+        family, module = make_likelihood(likelihood, noise), _private_copy(model, device)
         request = Request(
-            estimators,
+            [] if estimator == "auto" else estimators,
             None if rank == "auto" else _checked_rank(rank),
             None if l2 == "auto" else _checked_l2(l2),
             tolerance,
             Budget.of(memory_gb, next(module.parameters()).device),
+            sketch,
         )
         examples = as_examples(data)
         choose_weights(module, weights, examples.inputs)
@@ -239,13 +243,18 @@ class Delta(Predictor):
     @classmethod
     @differentiating()
     def restore(cls, stored: storage.Stored, model: nn.Module, memory_gb: float | None) -> "Delta":
-        parts = saving.unpack(stored, working_copy(model).eval())
+        parts = saving.unpack(stored, _private_copy(model))
         return cls(*parts, Budget.of(memory_gb, parts[0].weights.device))
 
     def __repr__(self) -> str:
         return (
             f"Delta({self.estimator}, {self.likelihood.name}, rank={self.rank}, l2={self.l2:.3g})"
         )
+
+
+def _private_copy(model: nn.Module, device: torch.device | str | None = None) -> nn.Module:
+    """Without torch.compile's wrapper, whose graphs hide the layers."""
+    return working_copy(getattr(model, "_orig_mod", model), device).eval()
 
 
 def _checked_rank(rank: Any) -> int:

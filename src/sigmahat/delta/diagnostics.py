@@ -23,6 +23,8 @@ class Diagnostics:
     weights: int
     live_weights: int
     """Those left after removing dead units."""
+    sketched: bool
+    """Whether the GGN is a random estimate. The bounds then cover truncation, not that noise."""
 
 
 def diagnose(network: Subnetwork, covariance: Covariance, objective: Objective) -> Diagnostics:
@@ -37,4 +39,5 @@ def diagnose(network: Subnetwork, covariance: Covariance, objective: Objective) 
         hessian_below_l2=has_hessian and spectrum.lowest < -1e-3 * l2,  # less is rounding
         weights=network.size,
         live_weights=len(network.live),
+        sketched=covariance.sketched and "ggn" in covariance.matrices,
     )

@@ -36,12 +36,14 @@ _FLOAT32_LIMIT = 8e4  # λ₁/λ up to which float32 rounding moves no σ by mor
 @dataclass(frozen=True)
 class Request:
     estimators: Sequence[str]
+    """Empty to choose one."""
     rank: int | None
     """None to grow it until the bounds are within `tolerance`."""
     l2: float | None
     """None to infer it."""
     tolerance: float
     budget: Budget
+    may_sketch: bool
 
     @property
     def matrices(self) -> list[str]:
@@ -53,8 +55,7 @@ class Request:
         def floats(matrix: str) -> int:
             if matrix == "hessian":
                 return least_vectors(rank, size) * size
-            fisher_rank = problem.likelihood.fisher_rank(derivatives.width)
-            rows = len(problem.examples) * (fisher_rank if matrix == "ggn" else 1)
+            rows = len(problem.examples) * (problem.ggn_rows if matrix == "ggn" else 1)
             costs = route_costs(rows, size, derivatives.row_floats, rank)
             return min(cost.held + cost.solver for cost in costs.values())
 
@@ -83,7 +84,11 @@ def fit_covariance(
 ) -> tuple[Likelihood, Covariance, Objective]:
     """The likelihood has its noise. The first estimator's covariance holds every spectrum."""
     derivatives, count, budget = network.derivatives(examples.inputs), len(examples), request.budget
-    problem = Problem(derivatives, examples, likelihood, budget.for_chunks)
+    problem = Problem(derivatives, examples, likelihood, budget.for_chunks, request.may_sketch)
+    if not request.estimators:
+        # The GGN is nearer the bootstrap in shape and size, but has a row per class and example.
+        quick = request.may_sketch or problem.affordable_rows == problem.fisher_rank
+        request = replace(request, estimators=["ggn" if quick else "opg"])
     request.require_room(problem, derivatives.dtype)  # before the first pass
     if likelihood.needs_noise:
         means = outputs_for(derivatives.module, examples.inputs)
@@ -101,7 +106,10 @@ def fit_covariance(
     _warn_if_doubtful(found)
     gradient = torch.zeros_like(network.weights, dtype=torch.float64)
     gradient[network.live] = gradients.mean_row
-    covariance = Covariance(request.estimators[0], found.spectra, found.rank, found.l2, count)
+    sketched = problem.ggn_rows < problem.fisher_rank and "ggn" in found.spectra
+    covariance = Covariance(
+        request.estimators[0], found.spectra, found.rank, found.l2, count, sketched
+    )
     objective = with_penalty(gradients.mean_nll, gradient, network.weights, found.l2)
     return problem.likelihood, covariance, objective
 

@@ -24,7 +24,10 @@ def quick_products() -> AbstractContextManager[None]:
 @contextmanager
 def _through_onednn() -> Iterator[None]:
     backend: Any = torch.backends.mkldnn
-    before, backend.matmul.fp32_precision = backend.matmul.fp32_precision, "bf16"
+    if (before := backend.matmul.fp32_precision) == "bf16":  # whoever set it will put it back
+        yield
+        return
+    backend.matmul.fp32_precision = "bf16"
     try:
         yield
     finally:

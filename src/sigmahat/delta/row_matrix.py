@@ -2,7 +2,8 @@
 
 opg       r = the gradient of an example's loss
 scatter   the same, less the mean gradient: the jackknife's V
-ggn       r = the derivative along each root of the loss's curvature in the outputs
+ggn       r = the derivative along each root of the loss's curvature in the outputs; in a
+          sketch, sums of an example's roots with random signs, which is right on average
 """
 
 from collections.abc import Callable, Iterator
@@ -20,10 +21,12 @@ from sigmahat.delta.rows import Rows
 
 LIGHT_SHARE = 5e-4
 """Of the trace. Rows that hold no more than this between them hardly turn the eigenvectors."""
+QUICK_GGN = 10**9
+"""Entries in all the GGN's rows, up to which it takes seconds to decompose exactly."""
 _REORDER_BYTES = 24 * 2**20
 
 Directions = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""From outputs [n, width], targets and row numbers [R, n] to directions [R, n, width]."""
+"""From outputs [n, width], the examples' numbers and row numbers [R, n] to [R, n, width]."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,21 @@ class Problem:
     examples: Examples
     likelihood: Likelihood
     chunk_bytes: int
+    may_sketch: bool = False
+
+    @property
+    def fisher_rank(self) -> int:
+        return self.likelihood.fisher_rank(self.derivatives.width)
+
+    @property
+    def affordable_rows(self) -> int:
+        """Of the GGN, per example."""
+        most = QUICK_GGN // (len(self.examples) * self.derivatives.size)
+        return self.fisher_rank if self.fisher_rank <= 2 else max(1, min(self.fisher_rank, most))
+
+    @property
+    def ggn_rows(self) -> int:
+        return self.affordable_rows if self.may_sketch else self.fisher_rank
 
 
 @dataclass
@@ -65,11 +83,10 @@ class Survey:
         derivatives, examples = self.problem.derivatives, self.problem.examples
         size = min(most, derivatives.chunks(1, 0, self.problem.chunk_bytes)[0])
         for numbers in chosen.split(size):
-            batch = examples[numbers // self.masses.shape[1]]
-            outputs, pullback = derivatives.at(batch.inputs)
+            owners = numbers // self.masses.shape[1]
+            outputs, pullback = derivatives.at(examples[owners].inputs)
             columns = (numbers % self.masses.shape[1])[None].to(outputs.device)
-            directions = self.directions(outputs, batch.targets.to(outputs.device), columns)
-            yield pullback(directions / len(examples) ** 0.5)
+            yield pullback(self.directions(outputs, owners, columns) / len(examples) ** 0.5)
 
     @cached_property
     def largest_eigenvalue(self) -> float:
@@ -87,14 +104,29 @@ class Survey:
 
 def survey_gradients(problem: Problem, room: int) -> Survey:
     """Keeps the rows if they fit in `room` bytes."""
-    gradient = problem.likelihood.nll_gradient
-    return _survey(problem, lambda outputs, targets, _: gradient(outputs, targets)[None], 1, room)
+
+    def gradients(outputs: Tensor, owners: Tensor, _: Tensor) -> Tensor:
+        targets = problem.examples.targets[owners].to(outputs.device)
+        return problem.likelihood.nll_gradient(outputs, targets)[None]
+
+    return _survey(problem, gradients, 1, room)
 
 
 def survey_ggn(problem: Problem, room: int) -> Survey:
-    roots, rank = problem.likelihood.fisher_rows, problem.likelihood.fisher_rank
-    per_example = rank(problem.derivatives.width)
-    return _survey(problem, lambda outputs, _, columns: roots(outputs, columns), per_example, room)
+    likelihood, rank, rows = problem.likelihood, problem.fisher_rank, problem.ggn_rows
+    if rows == rank:
+        roots = likelihood.fisher_rows
+        return _survey(problem, lambda outputs, _, columns: roots(outputs, columns), rank, room)
+    generator = torch.Generator().manual_seed(0)
+    heads = torch.randint(2, (len(problem.examples), rank), generator=generator, dtype=torch.int8)
+
+    def signed_sums(outputs: Tensor, owners: Tensor, columns: Tensor) -> Tensor:
+        signs, homes = 2 * heads[owners].to(outputs) - 1, torch.arange(rank).to(columns) % rows
+        return torch.stack(
+            [likelihood.fisher_sum(outputs, signs * (homes == c[:, None])) for c in columns]
+        )
+
+    return _survey(problem, signed_sums, rows, room)
 
 
 def _bytes_for(derivatives: Derivatives, rows: int) -> int:
@@ -112,11 +144,11 @@ def _survey(problem: Problem, directions: Directions, per_example: int, room: in
         for span in spans(count, size):
             batch = problem.examples[span]
             outputs, pullback = derivatives.at(batch.inputs)
-            targets = batch.targets.to(outputs.device)
-            nll += problem.likelihood.nll(outputs, targets).sum()
+            owners = torch.arange(span.start, span.stop)
+            nll += problem.likelihood.nll(outputs, batch.targets.to(outputs.device)).sum()
             for part in spans(per_example, at_once):
                 columns = column_grid(torch.arange(part.start, part.stop), outputs)
-                rows = pullback(directions(outputs, targets, columns) / count**0.5)
+                rows = pullback(directions(outputs, owners, columns) / count**0.5)
                 norms = rows.squared_norms(derivatives.dtype)
                 masses[span, part] = norms.T
                 rows.add_combinations(subtotal.zero_(), torch.ones_like(norms)[..., None])

@@ -14,7 +14,7 @@ from sigmahat.delta.spectrum import Spectrum
 from sigmahat.delta.subnetwork import Subnetwork
 
 _SPECTRUM_FIELDS = ("complete", "trace", "residual", "lowest", "spill")
-_COVARIANCE_FIELDS = ("estimator", "rank", "l2", "count")
+_COVARIANCE_FIELDS = ("estimator", "rank", "l2", "count", "sketched")
 
 
 def pack(

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from sigmahat.core.examples import Examples, as_examples, as_inputs, spread_rows
 from sigmahat.core.likelihoods import Gaussian
+from sigmahat.core.network import trainable
 from sigmahat.core.prediction import Prediction, Predictor
 from sigmahat.core.progress import progress_bar
 from sigmahat.core.storage import Stored
@@ -27,14 +28,16 @@ from sigmahat.ensemble.recipe import Recipe
 
 _SMOOTHED = 0.5  # the share of S that κJ replaces
 _SAMPLE = 2000  # training rows, for h and κ
+_WORK = 10**9  # rows × weights for all jackknives; on large problems one is already smooth
 
 
 @dataclass(repr=False, eq=False)
 class Hybrid(Predictor):
     ensemble: Ensemble
     jackknives: list[Delta]
+    """Of all members, or of the first few if they are costly."""
     leverages: list[float]
-    """h for each member: how much of its own residual an influential example has fitted away."""
+    """h for each: how much of its own residual an influential example has fitted away."""
     seed_ratio: float
     """κ: the seed's variance over resampling's."""
 
@@ -78,12 +81,15 @@ class Hybrid(Predictor):
         fixed = isinstance(family, Gaussian) and not ensemble.noise_inferred
         settings: dict[str, Any] = {
             "likelihood": family.name,
+            "sketch": True,
             "noise": family.settings()["noise"] if fixed else None,
         }
         sample = Examples(*spread_rows((examples.inputs, examples.targets), _SAMPLE))
         jackknives, leverages, resampling = [], [], 0.0
-        with progress_bar("Jackknives", len(ensemble), "members") as bar:
-            for network in ensemble.networks:
+        work = len(examples) * sum(w.numel() for w in trainable(ensemble.networks[0]).values())
+        chosen = ensemble.networks[: max(1, _WORK // work)]
+        with progress_bar("Jackknives", len(chosen), "members") as bar:
+            for network in chosen:
                 delta = Delta.fit(
                     network,
                     examples,
@@ -96,7 +102,7 @@ class Hybrid(Predictor):
                 own, ggn = delta.predict_each([delta, delta.using(estimator="ggn")], sample.inputs)
                 jackknives.append(delta)
                 leverages.append(_leverage(ggn, sample.targets.cpu()))
-                resampling += float(_variances(own)[0].sum()) / (1 - leverages[-1]) / len(ensemble)
+                resampling += float(_variances(own)[0].sum()) / (1 - leverages[-1]) / len(chosen)
                 bar.update()
         seed = float(_seed_variance(ensemble, ensemble.predict(sample.inputs)).sum())
         return cls(ensemble[:], jackknives, leverages, seed / resampling if resampling else 0.0)
@@ -127,7 +133,7 @@ class Hybrid(Predictor):
         ensemble = Ensemble.restore(stored.part("ensemble"), model)
         jackknives = [
             Delta.restore(stored.part(f"jackknife {i}"), network, memory_gb)
-            for i, network in enumerate(ensemble.networks)
+            for i, network in enumerate(ensemble.networks[: len(stored.header["leverages"])])
         ]
         return cls(ensemble, jackknives, stored.header["leverages"], stored.header["seed_ratio"])
 

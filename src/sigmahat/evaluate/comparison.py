@@ -34,6 +34,12 @@ def compare(first: Any, second: Any) -> Comparison:
     return Comparison(float(r2), float(slope), float(y.mean() - slope * x.mean()))
 
 
+def relative_size(estimate: Array, reference: Array) -> float:
+    """The ratio of their root mean squares. A slope near 1 can hide an offset, and this can't."""
+    with np.errstate(all="ignore"):
+        return float(np.sqrt(np.square(estimate).mean() / np.square(reference).mean()))
+
+
 class Ceiling:
     """The R² that a perfect estimate would reach against a bootstrap's noisy σ.
 

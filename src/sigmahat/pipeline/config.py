@@ -9,6 +9,7 @@ from pydantic import ConfigDict, Field, ValidationError, field_validator, model_
 
 from sigmahat.core.choices import LIKELIHOODS, require_choice
 from sigmahat.data.catalogue import STANDARD_SPLITS
+from sigmahat.data.sources import source_kind
 from sigmahat.models import sources
 from sigmahat.pipeline import sections
 from sigmahat.pipeline.config_errors import ConfigError, describe
@@ -81,6 +82,15 @@ class Study(Section):
     def _train_nothing(self) -> None:
         if self.benchmark.sets or self.quality.unfamiliar == "classes":
             raise ValueError("Benchmarks and withheld classes train anew. Remove model.weights.")
+        data, kind = self.data, source_kind(self.data.source)
+        if kind == "table" and data.standardise is None:
+            raise ValueError(
+                "With model.weights, say how the network saw its inputs: data.standardise is true "
+                "for columns scaled by their mean and deviation, and false for raw ones."
+            )
+        if kind in ("npz", "function"):
+            data.standardise = bool(data.standardise)
+        data.calibration_share = data.calibration_share or 0  # the network may have seen any row
         self.delta.repetitions, self.bootstrap.kinds = 1, []
         self.ensemble.members, self.quality.dropout = 0, False
         if "l2" not in self.training.model_fields_set:

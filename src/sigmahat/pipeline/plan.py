@@ -17,6 +17,18 @@ from sigmahat.pipeline.config import Study
 
 STAMPED = ("compare", "summarise", "draw_figures", "write_report", "export")
 """Their results have fixed names, so a stamp holds their key."""
+_OPTIONAL = (
+    "regression",
+    "regression_summary",
+    "variance",
+    "truth",
+    "scatter",
+    "by_rank",
+    "by_replicates",
+    "by_members",
+    "extremes",
+    "bands",
+)
 
 
 class Plan(BaseModel):
@@ -142,6 +154,13 @@ class Plan(BaseModel):
     @property
     def report(self) -> Path:
         return self.folder / "report.html"
+
+    def remove_outdated(self) -> None:
+        """Tables and figures that earlier settings made, and these don't."""
+        present = {*self.folder.glob("tables/*.csv"), *self.folder.glob("figures/*.png")}
+        for path in present - {*self.tables, *self.figures}:
+            if path.stem in _OPTIONAL:
+                path.unlink()
 
     def stamp(self, stage: str) -> Path:
         return self.work / "stamps" / stage / self.keys[stage]

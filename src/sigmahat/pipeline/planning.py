@@ -72,7 +72,8 @@ def _training_settings(study: Study) -> list[Any]:
 
 
 def _method_settings(study: Study) -> list[Any]:
-    return [study.methods, dict(study.ensemble), study.delta.ranks[-1], study.timing.replicates]
+    delta = [study.delta.ranks[-1], study.delta.sketch]
+    return [study.methods, dict(study.ensemble), delta, study.timing.replicates]
 
 
 def _plan_comparison(plan: Plan) -> None:
@@ -95,9 +96,9 @@ def _plan_comparison(plan: Plan) -> None:
     if study.bootstrap.kinds:
         _add(plan, "predict_members", ["train"])
         _add(plan, "reduce", ["predict_members"], study.bootstrap.sizes)
-    _add(plan, "decompose", ["train"], estimators, delta.max_rank)
+    _add(plan, "decompose", ["train"], estimators, delta.max_rank, delta.sketch)
     _add(plan, "predict_delta", ["decompose"], delta.ranks)
-    _add(plan, "time_delta", ["train"], estimators, study.timing.rank)
+    _add(plan, "time_delta", ["train"], estimators, study.timing.rank, delta.sketch)
     if "hybrid" in study.methods:
         _add(plan, "fit_hybrid", ["train"], study.ensemble.members, delta.max_rank)
     if study.unfamiliar in SECOND_SETS:

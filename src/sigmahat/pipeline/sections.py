@@ -111,6 +111,10 @@ class DeltaMethod(Section):
         description="Any of `opg`, `hessian`, `sandwich`, `ggn`, `jackknife`. The report leads "
         "with the first, and it becomes the `delta` predictor",
     )
+    sketch: bool = Field(
+        default=False,
+        description="Estimate a large GGN from random sums of its rows, at about the cost of `opg`",
+    )
     max_rank: PositiveInt = Field(default=600, description="K of the one decomposition")
     ranks: list[PositiveInt] = Field(
         default=[], description="K to regress at. By default eight up to `max_rank`"

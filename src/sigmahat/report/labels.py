@@ -58,7 +58,7 @@ LABELS = {
     "conformal_size": "Conformal size",
     "networks": "Networks",
     "total_s": "Time",
-    "size": "σ / true spread",
+    "size": "Size",
     "coverage_of_mean": "Covers the mean prediction",
     "coverage_of_truth": "Covers the truth",
     "rank": "Eigenpairs K",

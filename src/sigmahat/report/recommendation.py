@@ -25,7 +25,10 @@ def recommend(table: pd.DataFrame) -> Finding:
             f"Use {_name(choice)}. Without a bootstrap, the size of its error bars is unchecked."
         )
         return Finding(headline, _other_needs(table))
-    right = with_bars[with_bars.slope.between(*RIGHT_SIZE) & (with_bars.r2 >= LEAST_R2)]
+    fit = with_bars.reindex(columns=["r2", "slope", "size"])
+    right = with_bars[
+        (fit.r2 >= LEAST_R2) & fit.slope.between(*RIGHT_SIZE) & fit["size"].between(*RIGHT_SIZE)
+    ]
     cheaper = right[right.total_s < table.total_s["bootstrap"]]
     if right.empty:
         headline = "Use the bootstrap: no other method gave error bars of its shape and size."
@@ -33,7 +36,7 @@ def recommend(table: pd.DataFrame) -> Finding:
     choice = right.total_s.idxmin()
     row, ratio = table.loc[choice], table.total_s["bootstrap"] / table.total_s[choice]
     evidence = (
-        f"{LABELS[choice]} has R² = {row.r2:.2f} and slope {row.slope:.2f} against the bootstrap, "
+        f"It has R² = {row.r2:.2f} and slope {row.slope:.2f} against the bootstrap, "
         f"from {row.networks:.0f} network{'s' * bool(row.networks > 1)}."
     )
     headline = (
@@ -41,13 +44,14 @@ def recommend(table: pd.DataFrame) -> Finding:
     )
     if cheaper.empty:
         headline = f"Use the bootstrap: here it costs less than {_name(choice)}, which matches it."
+        return Finding(headline, _other_needs(table))
     return Finding(headline, [evidence, *_other_needs(table)])
 
 
 def _name(method: str) -> str:
     if method.startswith("delta_"):
         return f"the Delta method with the {LABELS[method.removeprefix('delta_')]} estimator"
-    kind, *variant = LABELS[method].split(", ")
+    kind, *variant = LABELS[method].replace("One", "plain").split(", ")
     return (
         kind
         if method == "mc_dropout"

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from sigmahat.core import storage
-from sigmahat.evaluate.comparison import compare
+from sigmahat.evaluate.comparison import compare, relative_size
 from sigmahat.pipeline.plan import Plan
 from sigmahat.pipeline.timings import timing_rows, trained_networks
 from sigmahat.report import tables
@@ -84,8 +84,12 @@ def _quality(plan: Plan, assessed: storage.Stored) -> Iterator[tuple[str, str, f
         for each in withheld:
             scores = scores | each.get(method, {})
         if reference is not None and method not in ("network", "bootstrap"):
-            fit = compare(reference, assessed.arrays[f"std/{method}"])
-            scores = scores | {"r2": fit.r2, "slope": fit.slope}
+            fit = compare(reference, std := assessed.arrays[f"std/{method}"])
+            scores = scores | {
+                "r2": fit.r2,
+                "slope": fit.slope,
+                "size": relative_size(std, reference),
+            }
         yield from ((method, metric, value) for metric, value in scores.items())
 
 

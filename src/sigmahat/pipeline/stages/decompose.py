@@ -27,6 +27,7 @@ def fit_delta(
         l2=materials.l2,
         estimator=estimators,
         rank=rank,
+        sketch=study.delta.sketch,
         memory_gb=study.compute.memory_gb,
     )
 

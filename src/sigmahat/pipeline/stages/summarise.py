@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from sigmahat.core import storage
-from sigmahat.evaluate.comparison import compare
+from sigmahat.evaluate.comparison import compare, relative_size
 from sigmahat.pipeline.plan import Plan
 from sigmahat.report import tables
 
@@ -49,7 +49,7 @@ def _truth(plan: Plan) -> Iterator[dict[str, Any]]:
                 "method": method,
                 "r2": fits[0],
                 "slope": fits[1],
-                "size": np.sqrt(np.square(stds).mean() / np.square(spread).mean()),
+                "size": relative_size(stds, spread),
                 "coverage_of_mean": (np.abs(offsets) <= Z * stds).mean(),
                 "coverage_of_truth": (np.abs(means - stacked["truth"]) <= Z * stds).mean(),
             }

@@ -10,6 +10,7 @@ from sigmahat.report.paper import paper_for
 
 def run(plan: Plan) -> None:
     study = plan.study
+    plan.remove_outdated()
     settings = study.model_dump(mode="json", exclude={"compute", "tracking"})
     settings["data"] = study.data.model_dump(exclude_defaults=True)
     tables = {path.stem: pd.read_csv(path) for path in plan.tables}
