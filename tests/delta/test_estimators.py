@@ -59,7 +59,9 @@ def test_bounds_are_the_papers():
     squares = (oracle.sensitivity(x) @ vectors).square()
     head, rest = (squares[..., :5] / values[:5]).sum(-1), squares[..., 5:].sum(-1)
     lower, upper = (((head + rest / bound) / 60).sqrt() for bound in (values[4], 0.01))
-    p = sh.Delta.fit(model, (x, y), likelihood="categorical", l2=0.01, estimator="opg", rank=5).predict(x)
+    p = sh.Delta.fit(
+        model, (x, y), likelihood="categorical", l2=0.01, estimator="opg", rank=5
+    ).predict(x)
     assert relative_error(p.std_lower, lower) < 1e-5
     assert relative_error(p.std_upper, upper) < 1e-5
     assert relative_error(p.error, (upper - lower) / 2) < 1e-5

@@ -20,7 +20,7 @@ def test_quality_follows_from_the_trained_networks(finished):
     quality = finished.table("quality").set_index(["method", "metric"]).value
     each = {
         name: torch.stack(
-            [n(data["x_test"].float()).softmax(1) for n in load(finished, name).networks]
+            [n(data["x_test"].float()).double().softmax(1) for n in load(finished, name).networks]
         ).detach()
         for name in ("ensemble", "drwi")
     }

@@ -17,7 +17,7 @@ import sigmahat as sh
 SOURCE = "tool/src/sigmahat"
 REPORT = {"draw_figures": 1, "write_report": 1, "track": 1}
 TABLES = REPORT | {"compare": 1}
-QUALITY = TABLES | {"assess": 1, "withhold": 1}
+QUALITY = TABLES | {"assess": 1, "withhold": 1, "export": 1}
 DELTA_PREDICTION = TABLES | {"predict_delta": 1}
 DECOMPOSITION = QUALITY | {"predict_delta": 1, "decompose": 1, "time_delta": 1, "fit_hybrid": 1}
 TRAINING = DECOMPOSITION | {"train": 5, "predict_members": 2, "reduce": 2}
@@ -85,7 +85,7 @@ def comment(bench):
     bench.edit(f"{SOURCE}/ensemble/groups.py", '"""The training loop', '# A remark.\n\n"""A loop')
     bench.edit("net.py", "def make", "# A remark.\ndef make")
     bench.edit("study.yaml", "name:", "# A remark.\nname:")
-    bench.edit("tool/workflow/rules/train.smk", "rule train:", "# A remark.\nrule train:")
+    bench.edit("tool/workflow/rules/train.smk", "for plan in", "# A remark.\nfor plan in")
 
 
 def change_data(bench):
@@ -109,7 +109,7 @@ CHANGES = {
     "tracking code": (edit_source("pipeline/tracking.py", "UPDATES = 5", "UPDATES = 6"), {}),
     "a figure's code": (edit_source("report/figures.py", "alpha=0.35", "alpha=0.5"), REPORT),
     "the page": (
-        edit_source("report/page.html", "60rem", "70rem"),
+        edit_source("report/layout.html", "60rem", "70rem"),
         {"write_report": 1, "track": 1},
     ),
     "the list of K": (lambda b: b.configure("delta", ranks=[5, 10, 20]), DELTA_PREDICTION),
@@ -119,7 +119,7 @@ CHANGES = {
     ),
     "Delta's code": (edit_source("delta/eigensolver.py", "= 1e-3", "= 1e-4"), DECOMPOSITION),
     "B lowered": (lambda b: b.configure("bootstrap", replicates=4), QUALITY | {"reduce": 2}),
-    "the level": (lambda b: b.configure("quality", level=0.8), TABLES | {"assess": 1}),
+    "the level": (lambda b: b.configure("quality", level=0.8), TABLES | {"assess": 1, "export": 1}),
     "FGSM added": (
         lambda b: b.configure("ensemble", fgsm=True),
         QUALITY | {"train_ensemble_fgsm": 1},
@@ -157,7 +157,7 @@ def test_raising_b_trains_the_missing_packs_and_going_back_restores_the_tables(f
     assert finished.table("regression").replicates.max() == 8
     assert finished.query("SELECT status, count(*) FROM runs GROUP BY status") == [("FINISHED", 23)]
     finished.configure("bootstrap", replicates=6)
-    assert finished.pending() == TABLES
+    assert finished.pending() == TABLES | {"export": 1}
     finished.run()
     pd.testing.assert_frame_equal(finished.table("regression"), before, check_exact=True)
 

@@ -18,7 +18,12 @@ _PLUMBING = {
 
 
 def code_key(file: Path) -> str:
-    """Covers the file and all that it imports, from sigmahat or from its own folder."""
+    digests = sorted(_parse(each)[0] for each in code_files(file))
+    return hashlib.sha256("".join(digests).encode()).hexdigest()
+
+
+def code_files(file: Path) -> set[Path]:
+    """The file and all that it imports, from sigmahat or from its own folder."""
     file = file.resolve()
     beside = None if file.is_relative_to(PACKAGE) else file.parent
     seen, waiting = set(), [file]
@@ -26,7 +31,7 @@ def code_key(file: Path) -> str:
         if (current := waiting.pop()) not in seen:
             seen.add(current)
             waiting += _imported_files(current, beside)
-    return hashlib.sha256("".join(sorted(_parse(each)[0] for each in seen)).encode()).hexdigest()
+    return seen
 
 
 def stage_file(stage: str) -> Path:

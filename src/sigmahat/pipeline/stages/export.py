@@ -1,11 +1,10 @@
 """Write each method's predictor as a folder that needs nothing else from the study."""
 
 import shutil
-from pathlib import Path
 
 from sigmahat.evaluate.calibration import Calibrated
 from sigmahat.models.sources import locate
-from sigmahat.pipeline.code_keys import PACKAGE, _imported_files
+from sigmahat.pipeline.code_keys import PACKAGE, code_files
 from sigmahat.pipeline.compute import claimed_device
 from sigmahat.pipeline.materials import Materials
 from sigmahat.pipeline.methods import StoredMethods
@@ -18,7 +17,7 @@ from sigmahat.serving.folder import MANIFEST
 
 def run(plan: Plan) -> None:
     study, source = plan.study, plan.study.model.source
-    code = _own_files(locate(source)[0].resolve())
+    code = sorted(f for f in code_files(locate(source)[0]) if not f.is_relative_to(PACKAGE))
     with claimed_device(study.compute) as device:
         materials = Materials.of(plan, device)
         methods, splits = StoredMethods(plan, materials), materials.splits
@@ -33,10 +32,3 @@ def run(plan: Plan) -> None:
                 export(Exported(predictor, splits.encoder, model), folder, code)
             elif (folder / MANIFEST).exists():  # from other settings, and would pass for these
                 shutil.rmtree(folder)
-
-
-def _own_files(model: Path) -> list[Path]:
-    files = [model]
-    for file in files:
-        files += set(_imported_files(file, model.parent)) - set(files)
-    return [file for file in files if not file.is_relative_to(PACKAGE)]
