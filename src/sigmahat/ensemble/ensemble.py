@@ -21,6 +21,8 @@ from sigmahat.ensemble.members import Member
 from sigmahat.ensemble.mixture import member_outputs, mixture
 from sigmahat.ensemble.recipe import Recipe, require_count
 
+_ADJUSTMENTS = ("noise_inferred", "variance_scale", "variance_floor")
+
 
 @dataclass(repr=False, eq=False)
 class Ensemble(Predictor):
@@ -31,9 +33,11 @@ class Ensemble(Predictor):
     recipe: Recipe | None
     """With whatever was chosen on validation rows. None for networks trained elsewhere."""
     history: History
+    noise_inferred: bool = False
     variance_scale: float = 1.0
     """Multiplies both parts of the predicted variance."""
-    noise_inferred: bool = False
+    variance_floor: Sequence[float] = ()
+    """Added to each output's aleatoric variance, before that."""
 
     @classmethod
     @differentiating()
@@ -70,21 +74,23 @@ class Ensemble(Predictor):
         rows = len(workshop.examples)
         self_tuning = isinstance(family, Heteroscedastic) and not resample
         self_tuning &= recipe.keys().isdisjoint(("l2", "steps", "epochs", "schedule"))
-        if self_tuning:
-            recipe = tuning.regression_recipe(rows, workshop.sample) | recipe
-        if isinstance(recipe.get("l2"), str) and recipe["l2"] == "auto":
-            draft = recipe_from(recipe | {"l2": 0.0}, rows, family)
-            recipe["l2"] = tuning.choose_l2(workshop, draft, len(team), seed)
-        settings, path = recipe_from(recipe, rows, family), Path(checkpoint) if checkpoint else None
-        scale = (
-            tuning.choose_variance_scale(workshop, settings, len(team), seed)
-            if self_tuning
-            else 1.0
-        )
+        given = (tuning.regression_recipe(rows, workshop.sample) if self_tuning else {}) | recipe
+        automatic = isinstance(given.get("l2"), str) and given["l2"] == "auto"
+        settings = recipe_from(given | {"l2": 0.0} if automatic else given, rows, family)
+        if automatic:
+            or_brief = self_tuning and "fgsm" not in recipe
+            settings = tuning.choose_recipe(workshop, settings, len(team), seed, or_brief)
+        sized = tuning.choose_variance(workshop, settings, len(team), seed) if self_tuning else None
+        path = Path(checkpoint) if checkpoint else None
         networks, history = workshop.train(team, settings, on_progress, path)
         if path:
             path.unlink(missing_ok=True)
-        fitted = cls(networks, team, family, settings, history, scale, family.needs_noise)
+        fitted = cls(networks, team, family, settings, history, family.needs_noise)
+        if sized:
+            fitted.variance_scale, fitted.variance_floor = (
+                sized.variance_scale,
+                sized.variance_floor,
+            )
         return fitted.with_noise_from(workshop.examples)
 
     @classmethod
@@ -178,9 +184,11 @@ class Ensemble(Predictor):
             self.member_outputs(as_inputs(inputs)),
             next(self.networks[0].parameters()).dtype,
         )
-        return mixture(outputs, self.likelihood, int(resampled), dtype).widened(
-            self.variance_scale**0.5
-        )
+        p = mixture(outputs, self.likelihood, int(resampled), dtype)
+        if self.variance_floor:
+            floor = p.mean.new_tensor(self.variance_floor).sqrt()
+            p = replace(p, aleatoric_std=p.aleatoric_std.hypot(floor))
+        return p.widened(self.variance_scale**0.5)
 
     def stored(self) -> storage.Stored:
         if self.recipe is None and any(t.is_leaf for n in self.networks for t in loose_tensors(n)):
@@ -193,8 +201,7 @@ class Ensemble(Predictor):
             "likelihood": self.likelihood.settings(),
             "recipe": self.recipe and asdict(self.recipe),
             "members": [asdict(member) for member in self.members],
-            "variance_scale": self.variance_scale,
-            "noise_inferred": self.noise_inferred,
+            "adjustments": {name: getattr(self, name) for name in _ADJUSTMENTS},
         }
         return storage.Stored(
             header, saving.pack_networks(self.networks) | history_arrays(self.history)
@@ -210,8 +217,7 @@ class Ensemble(Predictor):
             make_likelihood(**header["likelihood"]),
             header["recipe"] and Recipe(**header["recipe"]),
             history_from(stored),
-            header.get("variance_scale", 1.0),  # format 1 has neither
-            header.get("noise_inferred", False),
+            **header.get("adjustments", {}),  # format 1 has none
         )
 
     def __repr__(self) -> str:

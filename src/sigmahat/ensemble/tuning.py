@@ -1,9 +1,10 @@
-"""Settings chosen by cross-validation on the training rows: λ, and the scale of the variance."""
+"""Settings chosen by cross-validation: λ, when to stop, and the variance's size."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice, product
+from operator import attrgetter
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sigmahat.core.examples import tensors_in
 from sigmahat.core.likelihoods import Likelihood, normal_nll
 from sigmahat.ensemble.fitting import Workshop
 from sigmahat.ensemble.members import Member
@@ -19,6 +21,8 @@ from sigmahat.ensemble.recipe import Recipe
 
 PRECISIONS = (0.1, 1.0, 6.0, 20.0, 50.0)
 """Nλ: the penalty as the precision of a prior, which depends little on the number of rows."""
+_BRIEF_PRECISIONS = (1.0, 6.0, 12.0)
+_FLOORS = (0, 0.03, 0.1, 0.3, 1)  # of the median variance
 _ENOUGH_HELD_OUT = 1000  # rows; larger sets need only some of the folds
 _COVERAGE = (0.93, 0.945)  # of 95% intervals. The final fit has more rows, and covers a bit more.
 
@@ -57,19 +61,32 @@ class Pilot(Member):
 
 class Trial(NamedTuple):
     nll: float
-    l2: float
-    variance_scale: float
+    recipe: Recipe
+    variance_scale: float = 1.0
+    variance_floor: tuple[float, ...] = ()
 
 
-def choose_l2(workshop: Workshop, recipe: Recipe, size: int, seed: int) -> float:
-    """For an ensemble of `size`. Pairs of networks rank the candidates well enough."""
-    candidates = [precision / len(workshop.examples) for precision in PRECISIONS]
-    return min(_cross_validate(workshop, recipe, candidates, 5, min(size, 2), seed)).l2
+def choose_recipe(
+    workshop: Workshop, recipe: Recipe, size: int, seed: int, or_brief: bool = False
+) -> Recipe:
+    """With its λ, for an ensemble of `size`. Pairs of networks rank the candidates well enough.
+
+    `or_brief` also tries an eighth of the steps with FGSM, which suits noisy targets.
+    """
+    families = [(recipe, PRECISIONS)]
+    if or_brief and any(map(torch.is_floating_point, tensors_in(workshop.examples.inputs))):
+        brief = replace(recipe, steps=recipe.steps // 8, warmup=recipe.warmup // 8, fgsm=True)
+        families.append((brief, _BRIEF_PRECISIONS))
+    trials = []
+    for each, precisions in families:
+        candidates = [precision / len(workshop.examples) for precision in precisions]
+        trials += _cross_validate(workshop, each, candidates, 5, min(size, 2), seed)
+    return min(trials, key=attrgetter("nll")).recipe
 
 
-def choose_variance_scale(workshop: Workshop, recipe: Recipe, size: int, seed: int) -> float:
+def choose_variance(workshop: Workshop, recipe: Recipe, size: int, seed: int) -> Trial:
     """Smaller ensembles and fewer rows need wider bars, so these pilots resemble the real fit."""
-    return _cross_validate(workshop, recipe, [recipe.l2], 10, min(size, 10), seed)[0].variance_scale
+    return _cross_validate(workshop, recipe, [recipe.l2], 10, min(size, 10), seed)[0]
 
 
 def _cross_validate(
@@ -100,19 +117,23 @@ def _cross_validate(
         p = mixture(outputs, likelihood, 0, torch.float64)
         seen[l2].append((p.mean, p.total_std, held_out.targets.cpu()))
     return [
-        _score(l2, likelihood, *map(torch.cat, zip(*parts, strict=True)))
+        _score(replace(recipe, l2=l2), likelihood, *map(torch.cat, zip(*parts, strict=True)))
         for l2, parts in seen.items()
     ]
 
 
-def _score(l2: float, likelihood: Likelihood, *predicted: Tensor) -> Trial:
+def _score(recipe: Recipe, likelihood: Likelihood, *predicted: Tensor) -> Trial:
     mean, std, targets = predicted
     if likelihood.classifies:
-        return Trial(float(likelihood.nll(likelihood.logits(mean), targets).mean()), l2, 1.0)
-    squares = (targets - mean).square()
-    variance = squares.mean(0) if likelihood.needs_noise else std.square()
-    # The likeliest factor of those with the right coverage, which one outlier can't double.
-    ratios = (squares / variance).numpy()
-    low, high = np.quantile(ratios, _COVERAGE) / NormalDist().inv_cdf(0.975) ** 2
-    scale = max(float(np.clip(ratios.mean(), low, high)), 1e-12)
-    return Trial(float(normal_nll(squares, scale * variance).mean()), l2, scale)
+        return Trial(float(likelihood.nll(likelihood.logits(mean), targets).mean()), recipe)
+    squares, trials = (targets - mean).square(), []
+    variance = squares.mean(0, keepdim=True) if likelihood.needs_noise else std.square()
+    # A floor guards against the odd input at which the networks are far too sure.
+    for floor in (share * variance.median(0).values for share in _FLOORS):
+        # The likeliest factor of those with the right coverage, which one outlier can't double.
+        ratios = (squares / (variance + floor)).numpy()
+        low, high = np.quantile(ratios, _COVERAGE) / NormalDist().inv_cdf(0.975) ** 2
+        scale = max(float(np.clip(ratios.mean(), low, high)), 1e-12)
+        nll = float(normal_nll(squares, scale * (variance + floor)).mean())
+        trials.append(Trial(nll, recipe, scale, tuple(floor.tolist())))
+    return min(trials, key=attrgetter("nll"))

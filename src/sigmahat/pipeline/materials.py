@@ -15,15 +15,19 @@ from sigmahat.core.prediction import Prediction
 from sigmahat.data.splits import Splits
 from sigmahat.ensemble.ensemble import Ensemble
 from sigmahat.ensemble.fitting import Workshop, roster
-from sigmahat.ensemble.tuning import choose_l2
+from sigmahat.ensemble.tuning import choose_recipe
 from sigmahat.evaluate.dropout import with_dropout
 from sigmahat.models.sources import model_factory
 from sigmahat.pipeline.config import Study
 from sigmahat.pipeline.plan import Plan, members
 from sigmahat.pipeline.stages import prepare
 
-# The Deep Ensembles paper states a rate of 0.1, which does not reproduce its table.
-PAPER_RECIPE = {"l2": 0.0, "epochs": 40, "learning_rate": 0.01, "schedule": "constant"}
+
+def paper_recipe(data: str) -> dict[str, Any]:
+    """That of the Deep Ensembles paper. Its stated rate of 0.1 does not reproduce its table, and
+    on validation rows of the nearly noiseless naval set even 0.01 is unstable."""
+    rate = 0.003 if data == "naval" else 0.01
+    return {"l2": 0.0, "epochs": 40, "learning_rate": rate, "schedule": "constant"}
 
 
 class Materials:
@@ -72,8 +76,8 @@ class Materials:
             "srwi": recipe | {"resample": True, "init": "shared"},
             "ensemble_fgsm": recipe | {"fgsm": self._epsilon()},
             "ensemble_tuned": {},
-            "paper": PAPER_RECIPE,
-            "paper_fgsm": PAPER_RECIPE | {"fgsm": True},
+            "paper": paper_recipe(self.study.data.source),
+            "paper_fgsm": paper_recipe(self.study.data.source) | {"fgsm": True},
         }.get(population, recipe)
         return Ensemble.fit(
             with_dropout(self.make_model) if population == "mc_dropout" else self.make_model,
@@ -91,7 +95,7 @@ class Materials:
         family, seed = make_likelihood(self.study.likelihood), self.study.seed
         first = roster(1, seed, "delta", False, "independent")[0]
         workshop = Workshop.open(self.make_model, self.train, family, first, self.device)
-        return choose_l2(workshop, self.study.training.recipe(0), 1, seed)
+        return choose_recipe(workshop, self.study.training.recipe(0), 1, seed).l2
 
     def _epsilon(self) -> Any:
         """From the inputs' own units to the network's."""
