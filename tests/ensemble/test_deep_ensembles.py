@@ -185,6 +185,12 @@ def test_bad_settings_are_named(settings, message):
         sh.Ensemble.fit(lambda: mlp(width), (x, x[:, 0]), **HETERO | settings)
 
 
+def test_a_lone_network_keeps_the_objective_that_delta_assumes():
+    data = problem("heteroscedastic")[1:]
+    fit = sh.Ensemble.fit(lambda: mlp(4), data, likelihood="heteroscedastic", members=1)
+    assert fit.recipe == tuning.Recipe()
+
+
 def test_epochs_become_steps():
     fit = sh.Ensemble.fit(mlp, problem(count=250)[1:], likelihood="categorical", epochs=4)
     assert fit.recipe.steps == 12

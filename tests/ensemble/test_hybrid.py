@@ -79,3 +79,11 @@ def test_five_networks_have_the_bootstraps_size_where_the_jackknife_does_not():
 def test_unusable_settings_are_refused_before_training(settings, message):
     with pytest.raises(ValueError, match=message):
         sh.Hybrid.fit(mlp, problem()[1:], likelihood="categorical", steps=10**9, **settings)
+
+
+def test_boolean_labels_are_as_good_as_numbers():
+    x, found = torch.randn(40, 4), []
+    for y in (x[:, 0] > 0, (x[:, 0] > 0).float()):
+        fit = sh.Hybrid.fit(lambda: mlp(1), (x, y), likelihood="bernoulli", members=2, steps=50)
+        found.append(sh.quality(sh.calibrate(fit, (x, y)), (x, y)))
+    assert found[0] == found[1]

@@ -86,6 +86,7 @@ def test_the_papers_settings(name, steps, drops, max_rank, timed):
         ("model: {weights: absent.pt}", "absent.pt does not exist"),
         ("benchmark: {sets: [digits], methods: [delta_og]}", "Did you mean 'delta_opg'"),
         ("benchmark: {sets: [{data: digits, seed: 1}]}", "Valid choices: data, likelihood"),
+        ("benchmark: {methods: [paper]}", "needs benchmark.sets"),
         ("benchmark: {sets: [yacht]}", "yacht has numeric targets"),
         ("compute: {device: gpu}", "Valid choices: auto, cpu, cuda"),
     ],

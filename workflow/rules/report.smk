@@ -32,7 +32,12 @@ for plan in plans:
 
     rule:
         name: named(plan, "write_report")
-        input: plan.tables, plan.figures, plan.stamp("draw_figures")
+        input:
+            plan.tables,
+            plan.figures,
+            plan.stamp("draw_figures"),
+            plan.results("assess", "withhold"),
+            plan.all_trained,
         output: plan.report, plan.stamp("write_report")
         log: plan.log("write_report")
         params: plan.saved_in, "write_report"

@@ -156,7 +156,7 @@ class Bernoulli(Likelihood):
     name = "bernoulli"
 
     def checked_targets(self, targets: Tensor, width: int) -> Tensor:
-        targets = _as_columns(targets, width)
+        targets = _as_columns(targets if targets.is_floating_point() else targets.float(), width)
         _refuse_targets(targets, (targets < 0) | (targets > 1), "between 0 and 1")
         return targets
 

@@ -72,7 +72,7 @@ class Ensemble(Predictor):
         )
         workshop = Workshop.open(make_model, data, family, team[0], device)
         rows = len(workshop.examples)
-        self_tuning = isinstance(family, Heteroscedastic) and not resample
+        self_tuning = isinstance(family, Heteroscedastic) and not resample and len(team) > 1
         self_tuning &= recipe.keys().isdisjoint(("l2", "steps", "epochs", "schedule"))
         given = (tuning.regression_recipe(rows, workshop.sample) if self_tuning else {}) | recipe
         automatic = isinstance(given.get("l2"), str) and given["l2"] == "auto"

@@ -108,8 +108,10 @@ class Hybrid(Predictor):
         return cls(ensemble[:], jackknives, leverages, seed / resampling if resampling else 0.0)
 
     def using(self, *, rank: int) -> "Hybrid":
-        """The same fit with a smaller K."""
-        return replace(self, jackknives=[each.using(rank=rank) for each in self.jackknives])
+        """The same fit with a K of at most `rank`."""
+        return replace(
+            self, jackknives=[each.using(rank=min(rank, each.rank)) for each in self.jackknives]
+        )
 
     def predict(self, inputs: Any) -> Prediction:
         """The ensemble's mean and noise. The bounds are those of the jackknives' truncation."""
@@ -177,5 +179,5 @@ def _leverage(ggn: Prediction, targets: Tensor) -> float:
         own = targets.long().view(-1, 1)
         leverages, mean, noise = (each.gather(1, own) for each in (leverages, mean, noise))
         targets = torch.ones_like(mean)
-    weights = leverages * (targets.reshape(mean.shape) - mean).square() / noise
+    weights = leverages * (targets.double().reshape(mean.shape) - mean).square() / noise
     return float((weights * leverages).sum() / weights.sum().clamp_min(1e-300))

@@ -73,7 +73,7 @@ def choose_recipe(
 
     `or_brief` also tries an eighth of the steps with FGSM, which suits noisy targets.
     """
-    families = [(recipe, PRECISIONS)]
+    families: list[tuple[Recipe, Sequence[float]]] = [(recipe, PRECISIONS)]
     if or_brief and any(map(torch.is_floating_point, tensors_in(workshop.examples.inputs))):
         brief = replace(recipe, steps=recipe.steps // 8, warmup=recipe.warmup // 8, fgsm=True)
         families.append((brief, _BRIEF_PRECISIONS))

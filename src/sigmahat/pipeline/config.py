@@ -154,6 +154,8 @@ class Study(Section):
 def parse_study(settings: Mapping[str, Any]) -> Study:
     try:
         study = Study.model_validate(settings)
+        if study.benchmark.methods and not study.benchmark.sets:
+            raise ValueError("benchmark.methods needs benchmark.sets. Add those, or remove it.")
         for each in study.sets() or [study]:
             _check_files(each)
     except ValidationError as error:

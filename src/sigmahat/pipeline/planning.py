@@ -72,6 +72,7 @@ def _training_settings(study: Study) -> list[Any]:
 
 
 def _method_settings(study: Study) -> list[Any]:
+    """The last is the size of the bootstrap."""
     delta = [study.delta.ranks[-1], study.delta.sketch]
     return [study.methods, dict(study.ensemble), delta, study.timing.replicates]
 
@@ -104,7 +105,7 @@ def _plan_comparison(plan: Plan) -> None:
     if study.unfamiliar in SECOND_SETS:
         _add(plan, "second_set", ["prepare"], study.unfamiliar, checksums(study.unfamiliar))
     elif study.unfamiliar == "classes":
-        _add(plan, "withhold", ["train"], methods)
+        _add(plan, "withhold", ["train"], methods[:-1], study.bootstrap.few)
     _add(plan, "assess", ["decompose", "fit_hybrid", "second_set"], methods, study.quality.level)
     exported = exported_methods(study), methods, study.quality.level
     _add(plan, "export", ["decompose", "fit_hybrid", "ensemble_tuned"], exported)
@@ -139,7 +140,9 @@ def _plan_benchmark(plan: Plan) -> None:
         )
         plan.trials[label] = [f"{key}-{repeat}" for repeat in range(each.repeats)]
     _add(plan, "summarise", [], plan.trials, plan.study.model_dump(exclude=_IDLE))
-    known = any(each.data.source in SIMULATED for each in sets) and "network" in plan.study.methods
+    known = any(each.data.source in SIMULATED for each in sets) and {"network"} < set(
+        plan.study.methods
+    )
     plan.table_names = ["trials", "quality", *["truth"] * known]
     plan.figure_names = ["scores", *["truth"] * known]
 

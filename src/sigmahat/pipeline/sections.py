@@ -100,6 +100,11 @@ class Bootstrap(Section):
         self.sizes = sorted({*(self.sizes or usual), self.replicates})
         return self
 
+    @property
+    def few(self) -> int:
+        """Enough replicates for side studies."""
+        return min(10, self.replicates)
+
 
 class DeltaMethod(Section):
     repetitions: int = Field(

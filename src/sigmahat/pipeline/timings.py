@@ -24,6 +24,14 @@ def trained_networks(plan: Plan) -> pd.DataFrame:
 
 
 def timing_rows(plan: Plan, networks: pd.DataFrame) -> Iterator[Row]:
+    """A method that trains with a cross-validated λ also pays for choosing it."""
+    tuning = sum(storage.read_header(path)["seconds"] for path in plan.results("tune"))
+    for row in _rows(plan, networks):
+        uses_l2 = row["networks"] and row["method"] != "ensemble_tuned"
+        yield row | {"initial_s": row["initial_s"] + tuning * bool(uses_l2)}
+
+
+def _rows(plan: Plan, networks: pd.DataFrame) -> Iterator[Row]:
     if plan.study.bootstrap.kinds:
         yield _bootstrap(plan, networks)
     header = storage.read_header(plan.result("time_delta"))
@@ -51,8 +59,11 @@ def timing_rows(plan: Plan, networks: pd.DataFrame) -> Iterator[Row]:
         own = first if method == "network" else networks[networks.population == population]
         row = {"method": method, "networks": len(own), "initial_s": own.train_s.sum(), **seconds}
         if method == "hybrid":
-            row["initial_s"] += storage.read_header(plan.result("fit_hybrid"))["initial_s"]
-            row["rank"] = plan.study.delta.max_rank
+            jackknives = storage.read_header(plan.result("fit_hybrid"))
+            row |= {
+                "initial_s": row["initial_s"] + jackknives["initial_s"],
+                "rank": jackknives["rank"],
+            }
         yield row | {"device": " + ".join(sorted({*own.device, header["device"]}))}
 
 

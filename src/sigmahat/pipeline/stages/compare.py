@@ -73,20 +73,24 @@ def _regression(plan: Plan, assessed: storage.Stored) -> Iterator[Row]:
             }
 
 
-def _bootstrap_std(plan: Plan) -> storage.Array:
-    return storage.read(plan.bootstrap("drwi")).arrays[str(plan.study.bootstrap.replicates)]
+def _bootstrap(plan: Plan) -> tuple[storage.Array, float]:
+    """The σ of all DRWI replicates, and the ceiling of R² against it."""
+    size = str(plan.study.bootstrap.replicates)
+    header, stds = storage.read(plan.bootstrap("drwi"), size)
+    return stds[size], header["ceilings"][size]
 
 
 def _quality(plan: Plan, assessed: storage.Stored) -> Iterator[tuple[str, str, float]]:
     withheld = [storage.read_header(path)["quality"] for path in plan.results("withhold")]
-    reference = _bootstrap_std(plan) if plan.study.bootstrap.kinds else None
     for method, scores in assessed.header["quality"].items():
         for each in withheld:
             scores = scores | each.get(method, {})
-        if reference is not None and method not in ("network", "bootstrap"):
+        if plan.study.bootstrap.kinds and method not in ("network", "bootstrap"):
+            reference, ceiling = _bootstrap(plan)
             fit = compare(reference, std := assessed.arrays[f"std/{method}"])
             scores = scores | {
                 "r2": fit.r2,
+                "r2_ceiling": ceiling,
                 "slope": fit.slope,
                 "size": relative_size(std, reference),
             }
@@ -96,8 +100,9 @@ def _quality(plan: Plan, assessed: storage.Stored) -> Iterator[tuple[str, str, f
 def _variance(plan: Plan, assessed: storage.Stored) -> pd.DataFrame:
     """Networks that see the same rows differ by the seed alone. The rest is resampling."""
     size = plan.study.ensemble.members
-    total = np.square(_bootstrap_std(plan)).mean()
+    total = np.square(_bootstrap(plan)[0]).mean()
     seed = np.square(assessed.arrays["std/ensemble"]).mean() * size / (size - 1)
+    seed = min(seed, total)  # both are estimates
     parts = {"resampling": total - seed, "seed": seed, "total": total}
     frame = pd.DataFrame({"part": parts.keys(), "variance": parts.values()})
     return frame.assign(share=frame.variance / total)

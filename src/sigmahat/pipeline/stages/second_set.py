@@ -15,10 +15,13 @@ IMAGES = 2000
 def run(plan: Plan) -> None:
     if not plan.data.exists():
         prepare.run(plan)
-    name, shape = plan.study.unfamiliar, Splits.load(plan.data).input_shape
+    name, encoder = plan.study.unfamiliar, Splits.load(plan.data).encoder
+    shape = encoder.input_shape
     remedy = "To do without unfamiliar inputs, set `quality: {unfamiliar: none}`."
     if len(shape) != 3:
         raise ValueError(f"{name} has images, and these inputs have shape {shape}. {remedy}")
+    if encoder.feature_mean.any():
+        raise ValueError(f"{name} has pixels from 0 to 1, and these are standardised. {remedy}")
     try:
         images = Data(source=name).read("categorical", 0).scaled("test")[0][:IMAGES]
     except OSError as error:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from sigmahat.core import storage
-from sigmahat.evaluate.comparison import compare, relative_size
+from sigmahat.evaluate.comparison import Ceiling, compare, relative_size
 from sigmahat.pipeline.plan import Plan
 from sigmahat.report import tables
 
@@ -36,7 +36,9 @@ def _truth(plan: Plan) -> Iterator[dict[str, Any]]:
         if "truth" not in repeats[0]:
             continue
         stacked = {key: np.stack([each[key] for each in repeats]) for key in repeats[0]}
-        spread = stacked["mean/network"].std(0, ddof=1)
+        spread, ceiling = stacked["mean/network"].std(0, ddof=1), Ceiling()
+        for means in stacked["mean/network"]:
+            ceiling.add(means)
         for method in plan.study.methods:
             means, stds = stacked[f"mean/{method}"], stacked[f"std/{method}"]
             if not stds.any():
@@ -48,6 +50,7 @@ def _truth(plan: Plan) -> Iterator[dict[str, Any]]:
                 "data": data,
                 "method": method,
                 "r2": fits[0],
+                "r2_ceiling": ceiling.r2,
                 "slope": fits[1],
                 "size": relative_size(stds, spread),
                 "coverage_of_mean": (np.abs(offsets) <= Z * stds).mean(),

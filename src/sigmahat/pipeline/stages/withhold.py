@@ -14,12 +14,10 @@ from sigmahat.pipeline.materials import Materials
 from sigmahat.pipeline.methods import FreshMethods
 from sigmahat.pipeline.plan import Plan
 
-REPLICATES = 10
-
 
 def run(plan: Plan) -> None:
     study, quality = plan.study.model_copy(deep=True), {}
-    study.timing.replicates = min(REPLICATES, study.bootstrap.replicates)
+    study.timing.replicates = study.bootstrap.few
     with claimed_device(study.compute) as device:
         whole = Materials.of(plan, device)
         splits, test = whole.splits, whole.test
