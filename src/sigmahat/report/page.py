@@ -15,7 +15,8 @@ from sigmahat.report.paper import Paper
 from sigmahat.report.recommendation import benchmark_finding, methods_table, recommend
 
 _SECTIONS = {
-    "methods": "networks total_s accuracy rmse nll calibrated_nll ece coverage r2 r2_ceiling slope size auroc",
+    "methods": "networks total_s accuracy rmse nll calibrated_nll ece coverage "
+    "r2 r2_ceiling slope size auroc",
     "quality": "accuracy rmse nll brier crps ece coverage width aurc entropy mutual_information "
     "score_right score_wrong",
     "calibration": "temperature variance_scale calibrated_nll calibrated_ece calibrated_coverage "
