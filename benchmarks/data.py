@@ -6,17 +6,19 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import psutil
 from PIL import Image
 
 # Little training, so that the figures show what grows with the rows.
 BRIEF = [
     "training={steps: 200, l2: 0.001}",
     "bootstrap={replicates: 2}",
-    "ensemble={members: 2}",
+    "ensemble={members: 2, hybrid: false}",
     "delta={max_rank: 50}",
 ]
 
@@ -43,15 +45,20 @@ def write_images(count: int) -> list[str]:
 
 def measure(label: str, *arguments: str) -> None:
     command = [sys.executable, "-c", "from sigmahat.cli import main; main()", *arguments]
-    start = time.perf_counter()
+    start, peak = time.perf_counter(), 0
     with Path("output.log").open("w") as log:
-        _, status, usage = os.wait4(subprocess.Popen(command, stdout=log, stderr=log).pid, 0)
-    if status:
+        process = subprocess.Popen(command, stdout=log, stderr=log)
+        while process.poll() is None:  # jobs are forked by a server, so rusage would miss them
+            with suppress(psutil.Error):
+                parent = psutil.Process(process.pid)
+                family = [parent, *parent.children(recursive=True)]
+                peak = max(peak, *(each.memory_info().rss for each in family))
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(0.2)
+    if process.returncode:
         sys.exit(Path("output.log").read_text())
-    wall, busy = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
-    print(
-        f"{label:<14} {wall:7.2f} s {busy:7.2f} core-s {usage.ru_maxrss / 1e6:6.2f} GB", flush=True
-    )
+    seconds = time.perf_counter() - start
+    print(f"{label:<14} {seconds:7.2f} s, largest process {peak / 1e9:.2f} GB", flush=True)
 
 
 def main() -> None:
