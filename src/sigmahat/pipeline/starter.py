@@ -28,7 +28,7 @@ training:
   batch_size: {batch_size}
   learning_rate: {learning_rate}
   clip: 1.0
-delta: {{estimators: [ggn], sketch: true, repetitions: 1, max_rank: 300}}  # more rank: tighter bounds
+delta: {{estimators: [ggn], sketch: true, repetitions: 1, max_rank: 300}}
 ensemble: {ensemble}
 bootstrap: {bootstrap}  # kinds: [drwi] trains one, and kinds: [] does not
 quality: {{level: 0.9, unfamiliar: none, dropout: false}}  # level: of intervals and class sets
