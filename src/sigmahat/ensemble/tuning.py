@@ -22,9 +22,11 @@ from sigmahat.ensemble.recipe import Recipe
 PRECISIONS = (0.1, 1.0, 6.0, 20.0, 50.0)
 """Nλ: the penalty as the precision of a prior, which depends little on the number of rows."""
 _BRIEF_PRECISIONS = (1.0, 6.0, 12.0)
-_FLOORS = (0, 0.03, 0.1, 0.3, 1)  # of the median variance
+_FLOORS = (0, 0.01, 0.03, 0.1, 0.3, 1)  # of the median variance
+_INSURANCE = 0.01  # of NLL
 _ENOUGH_HELD_OUT = 1000  # rows; larger sets need only some of the folds
-_COVERAGE = (0.93, 0.945)  # of 95% intervals. The final fit has more rows, and covers a bit more.
+# Of 95% intervals. On a small table the final fit, with all the rows, covers more than its pilots.
+_COVERAGE, _SMALL_COVERAGE = (0.94, 0.96), (0.93, 0.945)
 
 
 def regression_recipe(rows: int, network: nn.Module) -> dict[str, Any]:
@@ -128,12 +130,15 @@ def _score(recipe: Recipe, likelihood: Likelihood, *predicted: Tensor) -> Trial:
         return Trial(float(likelihood.nll(likelihood.logits(mean), targets).mean()), recipe)
     squares, trials = (targets - mean).square(), []
     variance = squares.mean(0, keepdim=True) if likelihood.needs_noise else std.square()
-    # A floor guards against the odd input at which the networks are far too sure.
+    coverage = _SMALL_COVERAGE if len(mean) < _ENOUGH_HELD_OUT else _COVERAGE
     for floor in (share * variance.median(0).values for share in _FLOORS):
         # The likeliest factor of those with the right coverage, which one outlier can't double.
         ratios = (squares / (variance + floor)).numpy()
-        low, high = np.quantile(ratios, _COVERAGE) / NormalDist().inv_cdf(0.975) ** 2
+        low, high = np.quantile(ratios, coverage) / NormalDist().inv_cdf(0.975) ** 2
         scale = max(float(np.clip(ratios.mean(), low, high)), 1e-12)
         nll = float(normal_nll(squares, scale * (variance + floor)).mean())
         trials.append(Trial(nll, recipe, scale, tuple(floor.tolist())))
-    return min(trials, key=attrgetter("nll"))
+    # At an outlying input the variance can extrapolate to nothing. Held-out rows seldom include
+    # one, so take the highest floor that costs them next to nothing.
+    best = min(trial.nll for trial in trials)
+    return [trial for trial in trials if trial.nll <= best + _INSURANCE * mean.shape[1]][-1]
