@@ -77,7 +77,7 @@ def _sizes(found: Survey) -> dict[str, Any]:
     ensemble: dict[str, Any] = {"members": 3 if convolves else 5}
     if cheap and not wide and found.likelihood == "heteroscedastic":
         ensemble["tuned"] = True
-    if rows > (2000 if convolves else 20_000):  # it takes a Delta fit for each member
+    if not cheap:  # it takes a Delta fit for each member
         ensemble["hybrid"] = False
     fixed_l2 = float(f"{max(2 / rows, 0.001 if convolves else 1e-5):.1g}")
     sizes = {
