@@ -40,9 +40,9 @@ def authors_lenet():
     return model.eval(), *images("mnist")
 
 
-def dense_lenet(source):
+def dense_lenet(source, rows=None, inputs=None):
     x, y, test = images(source)
-    return briefly_trained(lenet(x.shape[1:], 10), x, y, 600), x, y, test
+    return briefly_trained(lenet(x.shape[1:], 10), x, y, 600), x[:rows], y[:rows], test[:inputs]
 
 
 def wide_mlp():

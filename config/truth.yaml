@@ -12,7 +12,6 @@ bootstrap:
 delta:
   estimators: [opg, ggn, jackknife]
 benchmark:
-  repeats: 30
   sets:
     - {data: simulated-regression, likelihood: heteroscedastic}
     - {data: simulated-classes, likelihood: categorical}

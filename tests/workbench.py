@@ -25,7 +25,7 @@ def make(input_shape, outputs, width):
     return nn.Sequential(nn.Linear(input_shape[0], width), nn.Tanh(), nn.Linear(width, outputs))
 """
 SETTINGS = {
-    "name": "small study",
+    "name": "today's study",
     "data": "<iris>.npz",
     "model": {"source": "net.py:make", "options": {"width": 5}},
     "training": {"l2": 0.01, "steps": 300, "batch_size": 50, "learning_rate": 0.03},

@@ -17,7 +17,7 @@ def bench(tmp_path_factory):
     bench = Workbench.create(tmp_path_factory.mktemp("benchmark"))
     (bench.folder / "net.py").write_text(LINE)
     settings = {
-        "name": "small study",
+        "name": "today's study",
         "model": "net.py:line",
         "training": {"l2": 1e-4, "steps": 150, "batch_size": 500, "learning_rate": 0.1},
         "delta": {"estimators": ["jackknife"]},

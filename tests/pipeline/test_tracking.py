@@ -24,7 +24,7 @@ def stopped_afterwards(process):
 
 
 def checkpoints(client):
-    experiment = client.get_experiment_by_name("small study").experiment_id
+    experiment = client.get_experiment_by_name("today's study").experiment_id
     files = [client.list_artifacts(run.info.run_id) for run in client.search_runs([experiment])]
     return sum(file.path == "checkpoint.safetensors" for each in files for file in each)
 

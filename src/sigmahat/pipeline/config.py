@@ -55,10 +55,10 @@ class Study(Section):
     @field_validator("name")
     @classmethod
     def _usable_as_folder(cls, name: str) -> str:
-        if not re.fullmatch(r"\w([\w .-]{0,78}\w)?", name):
+        if not re.fullmatch(r"\w([\w '.-]{0,78}\w)?", name):
             raise ValueError(
-                f"{name!r} names a folder, so use up to 80 letters, digits, spaces and _ . - that "
-                "start and end with a letter or digit."
+                f"{name!r} names a folder, so use up to 80 letters, digits, spaces and _ . ' - "
+                "that start and end with a letter or digit."
             )
         return name
 

@@ -58,7 +58,7 @@ class Tracker:
         return experiment.experiment_id
 
     def _find_runs(self) -> dict[str, Run]:
-        query, token = f"tags.`{_STUDY}` = '{self._study.name}'", None
+        query, token = f'tags.`{_STUDY}` = "{self._study.name}"', None
         runs: dict[str, Run] = {}
         while True:
             page = self._client.search_runs([self._experiment], query, page_token=token)
