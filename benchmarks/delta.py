@@ -114,7 +114,9 @@ CASES = {
     "hessian": hessian,
     "hessian-published": hessian_published,
     "mlp": lambda: against_kronecker(workloads.wide_mlp(), {"inputs": 4}, rank=32),
-    "cifar": lambda: against_kronecker(workloads.dense_lenet("cifar10", 8000, 2000), {"inputs": 8}, rank=1000),
+    "cifar": lambda: against_kronecker(
+        workloads.dense_lenet("cifar10", 8000, 2000), {"inputs": 8}, rank=1000
+    ),
     "resnet": lambda: against_kronecker(
         workloads.resnet18_last_block(), {"inputs": 2, "rows": 500}, rank=64
     ),

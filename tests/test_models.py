@@ -7,10 +7,8 @@ from sigmahat.models.sources import model_factory
 
 @pytest.mark.parametrize(("shape", "size"), [((1, 28, 28), 93_322), ((3, 32, 32), 122_570)])
 def test_lenet_is_the_papers_network(shape, size):
-    model, x = (
-        model_factory("lenet", {"init": "normal"}, shape, 10)().double(),
-        torch.rand(3, *shape),
-    )
+    model = model_factory("lenet", {"init": "normal"}, shape, 10)().double()
+    x = torch.rand(3, *shape)
     pooled = (nn.ReLU(), nn.MaxPool2d(2))
     plain = nn.Sequential(model.conv1, *pooled, model.conv2, *pooled, model.conv3, nn.ReLU())
     plain.extend([nn.Flatten(), model.fc1, nn.ReLU(), model.fc2])

@@ -227,10 +227,8 @@ def test_the_uci_sets(name, shape, mean):
     if mean:
         assert np.concatenate([train, test]).mean() == pytest.approx(mean, abs=1e-6)
     else:
-        column, generator = (
-            pd.read_csv(path)[splits.encoder.target_names[0]],
-            np.random.RandomState(1),
-        )
+        column = pd.read_csv(path)[splits.encoder.target_names[0]]
+        generator = np.random.RandomState(1)
         order = [generator.permutation(len(column)) for _ in range(2)][1]
         np.testing.assert_allclose(test, column[order[round(0.9 * len(column)) :]], atol=1e-9)
 

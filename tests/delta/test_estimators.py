@@ -84,10 +84,8 @@ def test_textbook_standard_errors(likelihood, estimator, kind):
         fit = sm.OLS(y.numpy(), design).fit(cov_type=kind or "nonrobust")
         noise = fit.scale**0.5
     model = nn.Linear(3, 1).double()
-    model.weight.data, model.bias.data = (
-        torch.tensor(fit.params[None, :3]),
-        torch.tensor(fit.params[3:]),
-    )
+    model.weight.data = torch.tensor(fit.params[None, :3])
+    model.bias.data = torch.tensor(fit.params[3:])
     delta = sh.Delta.fit(
         model, (x, y), likelihood=likelihood, l2=1e-10, estimator=estimator, noise=noise
     )

@@ -32,10 +32,8 @@ def precision(delta):
 def test_float32_suffices_while_the_last_eigenvalue_is_large(monkeypatch, route):
     monkeypatch.setattr(row_spectrum, "cheapest_route", lambda *_: route)
     model, x, y = steep(tail=0.2)
-    delta, oracle = (
-        sh.Delta.fit(model, (x, y), **SETTINGS),
-        Oracle(model, x, y, "gaussian", 0.01, 1),
-    )
+    delta = sh.Delta.fit(model, (x, y), **SETTINGS)
+    oracle = Oracle(model, x, y, "gaussian", 0.01, 1)
     assert precision(delta) == torch.float32
     assert delta.eigenvalues[0] / 0.01 > 4e4
     values, vectors = oracle.approximation("ggn")

@@ -24,10 +24,8 @@ def test_every_route_gives_the_oracles_answer(monkeypatch, route, estimator, sma
     model = nn.Sequential(nn.Conv1d(2, 4, 3), nn.Tanh(), nn.Flatten(), mlp(3, 32, 20))
     x, y = torch.randn(200, 2, 10), targets("categorical", 200)
     settings = {"likelihood": "categorical", "l2": 0.01, "rank": 15, "estimator": estimator}
-    delta, oracle = (
-        sh.Delta.fit(model, (x, y), **settings),
-        Oracle(model, x, y, "categorical", 0.01),
-    )
+    delta = sh.Delta.fit(model, (x, y), **settings)
+    oracle = Oracle(model, x, y, "categorical", 0.01)
     expected = oracle.approximation("opg" if estimator == "opg" else "ggn")[0][:15]
     assert relative_error(delta.eigenvalues, expected) < 1e-5
     assert (
@@ -77,10 +75,8 @@ def test_light_rows_are_added_afterwards_or_the_search_starts_again(
     model[2].weight.data *= 30
     y = model(x.double()).argmax(1)
     settings = {"likelihood": "categorical", "l2": 0.01, "rank": 20, "estimator": estimator}
-    p, oracle = (
-        sh.Delta.fit(model, (x, y), **settings).predict(x),
-        Oracle(model, x, y, "categorical", 0.01),
-    )
+    p = sh.Delta.fit(model, (x, y), **settings).predict(x)
+    oracle = Oracle(model, x, y, "categorical", 0.01)
     assert [each is not None for each in outcomes] == [corrected]
     assert relative_error(p.epistemic_std, oracle.std(x, estimator, 20)) < (
         1e-4 if corrected else 1e-9
@@ -157,15 +153,11 @@ def test_gram_by_triangles():
 
 def test_the_kernel_route_keeps_directions_that_the_data_never_show(monkeypatch):
     monkeypatch.setattr(row_spectrum, "cheapest_route", lambda *_: "kernel")
-    model, x, y = (
-        nn.Linear(4, 1),
-        torch.randn(30, 4) * torch.tensor([1, 1, 1, 0]),
-        torch.randn(30, 1),
-    )
-    delta, new = (
-        sh.Delta.fit(model, (x, y), likelihood="gaussian", l2=0.01, rank=5),
-        torch.randn(3, 4),
-    )
+    model = nn.Linear(4, 1)
+    x = torch.randn(30, 4) * torch.tensor([1, 1, 1, 0])
+    y = torch.randn(30, 1)
+    delta = sh.Delta.fit(model, (x, y), likelihood="gaussian", l2=0.01, rank=5)
+    new = torch.randn(3, 4)
     assert (
         relative_error(
             delta.predict(new).epistemic_std, Oracle(model, x, y, "gaussian", 0.01).std(new)

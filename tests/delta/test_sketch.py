@@ -21,11 +21,9 @@ def test_the_default_is_the_exact_ggn_on_small_problems(likelihood):
 
 @pytest.mark.parametrize("scale", [1, 300])
 def test_the_quick_sum_of_roots_equals_the_plain_one(scale):
-    family, outputs, factors = (
-        make_likelihood("categorical"),
-        torch.randn(20, 7),
-        torch.randn(20, 6),
-    )
+    family = make_likelihood("categorical")
+    outputs = torch.randn(20, 7)
+    factors = torch.randn(20, 6)
     arguments = scale * outputs.double(), factors.double()
     torch.testing.assert_close(
         family.fisher_sum(*arguments), Likelihood.fisher_sum(family, *arguments)

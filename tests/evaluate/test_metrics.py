@@ -24,11 +24,9 @@ def prediction(mean, epistemic, aleatoric=0.0):
 
 @pytest.mark.parametrize("likelihood", ["categorical", "bernoulli"])
 def test_classification_scores_by_hand(likelihood):
-    ones, spread, labels = (
-        [0.9, 0.9, 0.25, 0.6],
-        [0.01, 0.04, 0.02, 0.03],
-        torch.tensor([1, 0, 0, 1]),
-    )
+    ones = [0.9, 0.9, 0.25, 0.6]
+    spread = [0.01, 0.04, 0.02, 0.03]
+    labels = torch.tensor([1, 0, 0, 1])
     mean = [[1 - p, p] if likelihood == "categorical" else [p] for p in ones]
     p, family = prediction(mean, [[s] for s in spread]), make_likelihood(likelihood)
     found, root = metrics.scores(p, labels, family), len(mean[0]) ** 0.5
@@ -54,10 +52,8 @@ def test_classification_scores_by_hand(likelihood):
 
 def test_second_order_information_is_near_an_ensembles_own():
     networks, x = [mlp() for _ in range(8)], torch.randn(50, 4)
-    p, family = (
-        sh.Ensemble.wrap(networks, likelihood="categorical").predict(x),
-        make_likelihood("categorical"),
-    )
+    p = sh.Ensemble.wrap(networks, likelihood="categorical").predict(x)
+    family = make_likelihood("categorical")
     bare, labels = sh.Prediction(**vars(p) | {"information": None}), torch.zeros(50)
     found = metrics.scores(bare, labels, family)["mutual_information"]
     assert found == pytest.approx(p.information.mean().item(), rel=0.05)

@@ -44,10 +44,8 @@ def test_robust_errors_of_a_straight_line_match_the_true_spread_but_miss_a_curve
 
 def test_the_summary_the_report_and_mlflow_hold_the_trials_means(bench):
     chosen = "data == 'simulated-regression' and method == 'network' and metric == 'rmse'"
-    trials, (row,) = (
-        bench.table("trials").query(chosen).value,
-        bench.table("quality").query(chosen).itertuples(),
-    )
+    trials = bench.table("trials").query(chosen).value
+    (row,) = bench.table("quality").query(chosen).itertuples()
     assert len(trials) == 16
     assert (row.value, row.standard_error) == pytest.approx(
         (trials.mean(), trials.std() / 4), rel=1e-3

@@ -77,10 +77,8 @@ def test_the_export_predicts_what_the_study_did(table, tmp_path):
         table, "heteroscedastic", method="ensemble", target=["price"], test=str(table)
     )
     export(exported, tmp_path / "p")
-    out, p = (
-        open_predictor(tmp_path / "p").predict(table),
-        exported.predictor.predict(splits.x_test),
-    )
+    out = open_predictor(tmp_path / "p").predict(table)
+    p = exported.predictor.predict(splits.x_test)
     expected = p.epistemic_std[:, 0].numpy() * splits.encoder.target_scale
     np.testing.assert_allclose(np.sort(out.price_epistemic_std), np.sort(expected), rtol=1e-4)
 

@@ -66,10 +66,8 @@ class Ensemble(Predictor):
         A heteroscedastic deep ensemble that is given no l2, steps, epochs or schedule tunes itself.
         After a kill, the same call goes on from the file `checkpoint`.
         """
-        family, team = (
-            make_likelihood(likelihood, noise),
-            roster(members, seed, population, resample, init),
-        )
+        family = make_likelihood(likelihood, noise)
+        team = roster(members, seed, population, resample, init)
         workshop = Workshop.open(make_model, data, family, team[0], device)
         rows = len(workshop.examples)
         self_tuning = isinstance(family, Heteroscedastic) and not resample and len(team) > 1
@@ -87,10 +85,8 @@ class Ensemble(Predictor):
             path.unlink(missing_ok=True)
         fitted = cls(networks, team, family, settings, history, family.needs_noise)
         if sized:
-            fitted.variance_scale, fitted.variance_floor = (
-                sized.variance_scale,
-                sized.variance_floor,
-            )
+            fitted.variance_scale = sized.variance_scale
+            fitted.variance_floor = sized.variance_floor
         return fitted.with_noise_from(workshop.examples)
 
     @classmethod
@@ -107,10 +103,8 @@ class Ensemble(Predictor):
         or `data` whose residuals show it."""
         if isinstance(networks, nn.Module) and not isinstance(networks, nn.ModuleList):
             raise TypeError("Pass a list of trained networks, not one network.")
-        copies, family = (
-            [working_copy(n).eval() for n in networks],
-            make_likelihood(likelihood, noise),
-        )
+        copies = [working_copy(n).eval() for n in networks]
+        family = make_likelihood(likelihood, noise)
         team = roster(len(copies), 0, "wrapped", resample, "independent")
         if len(set(map(fingerprint, copies))) < len(copies):
             raise ValueError(
@@ -165,7 +159,7 @@ class Ensemble(Predictor):
     def __getitem__(self, part: slice) -> "Ensemble":
         """Some of the members, as in `ensemble[:3]`."""
         if not isinstance(part, slice) or not self.members[part]:
-            raise IndexError("Take a slice that has members, as in ensemble[:3], or use .networks.")
+            raise TypeError("Take a slice that has members, as in ensemble[:3], or use .networks.")
         history = {step: costs[part] for step, costs in self.history.items()}
         return replace(
             self, networks=self.networks[part], members=self.members[part], history=history
@@ -180,10 +174,8 @@ class Ensemble(Predictor):
         resampled = self.members[0].resample
         if resampled and len(self) == 1:
             raise ValueError("One bootstrap replicate has no spread. Fit with members=2 or more.")
-        outputs, dtype = (
-            self.member_outputs(as_inputs(inputs)),
-            next(self.networks[0].parameters()).dtype,
-        )
+        outputs = self.member_outputs(as_inputs(inputs))
+        dtype = next(self.networks[0].parameters()).dtype
         p = mixture(outputs, self.likelihood, int(resampled), dtype)
         if self.variance_floor:
             floor = p.mean.new_tensor(self.variance_floor).sqrt()

@@ -78,10 +78,8 @@ class Workshop:
         device: torch.device | str | None,
     ) -> "Workshop":
         _check_factory(make_model, member)
-        examples, device = (
-            as_examples(data),
-            device or ("cuda" if torch.cuda.is_available() else "cpu"),
-        )
+        examples = as_examples(data)
+        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         sample = member.build(make_model).to(device)
         width = outputs_for(sample, probe_of(examples.inputs)).shape[1]
         targets = likelihood.checked_targets(examples.targets, width).to(device)

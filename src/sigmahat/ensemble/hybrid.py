@@ -171,10 +171,8 @@ def _leverage(ggn: Prediction, targets: Tensor) -> float:
     Training shrinks an example's squared residual by 1 − h, and the jackknife's variance with it.
     """
     noise = ggn.aleatoric_std.double().square().clamp_min(1e-12)
-    leverages, mean = (
-        (ggn.epistemic_std.double().square() / noise).clamp_max(0.99),
-        ggn.mean.double(),
-    )
+    leverages = (ggn.epistemic_std.double().square() / noise).clamp_max(0.99)
+    mean = ggn.mean.double()
     if targets.numel() != mean.numel():  # class numbers
         own = targets.long().view(-1, 1)
         leverages, mean, noise = (each.gather(1, own) for each in (leverages, mean, noise))

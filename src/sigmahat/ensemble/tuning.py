@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sigmahat.core.examples import tensors_in
+from sigmahat.core.examples import spans, tensors_in
 from sigmahat.core.likelihoods import Likelihood, normal_nll
 from sigmahat.ensemble.fitting import Workshop
 from sigmahat.ensemble.members import Member
@@ -24,6 +24,7 @@ PRECISIONS = (0.1, 1.0, 6.0, 20.0, 50.0)
 _BRIEF_PRECISIONS = (1.0, 6.0, 12.0)
 _FLOORS = (0, 0.01, 0.03, 0.1, 0.3, 1)  # of the median variance
 _INSURANCE = 0.01  # of NLL
+_WEIGHTS_AT_ONCE = 20_000_000
 _ENOUGH_HELD_OUT = 1000  # rows; larger sets need only some of the folds
 # Of 95% intervals. On a small table the final fit, with all the rows, covers more than its pilots.
 _COVERAGE, _SMALL_COVERAGE = (0.94, 0.96), (0.93, 0.945)
@@ -99,7 +100,7 @@ def _cross_validate(
     size: int,
     seed: int,
 ) -> list[Trial]:
-    """Train an ensemble for each λ and fold, all in one pack, and score it on that fold."""
+    """Train an ensemble for each λ and fold, in few packs, and score it on that fold."""
     examples, likelihood = workshop.examples, workshop.likelihood
     if len(examples) < 10:
         raise ValueError(f"{len(examples)} rows are too few to choose settings on. Give l2.")
@@ -111,7 +112,9 @@ def _cross_validate(
         ]
         for l2, fold in product(candidates, used)
     }
-    networks = iter(workshop.train([*chain(*teams.values())], recipe)[0])
+    pilots, weights = [*chain(*teams.values())], sum(map(torch.numel, workshop.sample.parameters()))
+    packs = (pilots[span] for span in spans(len(pilots), max(1, _WEIGHTS_AT_ONCE // weights)))
+    networks = chain.from_iterable(workshop.train(pack, recipe)[0] for pack in packs)
     seen: dict[float, list[tuple[Tensor, Tensor, Tensor]]] = {l2: [] for l2 in candidates}
     for (l2, _), team in teams.items():
         held_out = examples[team[0].held_out(len(examples))]

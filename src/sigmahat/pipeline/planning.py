@@ -79,11 +79,9 @@ def _method_settings(study: Study) -> list[Any]:
 
 def _plan_comparison(plan: Plan) -> None:
     study, sizes = plan.study, plan.study.population_sizes()
-    delta, estimators, methods = (
-        study.delta,
-        sorted(study.delta.estimators),
-        _method_settings(study),
-    )
+    delta = study.delta
+    estimators = sorted(study.delta.estimators)
+    methods = _method_settings(study)
     _add(plan, "prepare", [], study.data.fingerprint(), study.likelihood, study.seed)
     if study.cross_validates:
         _add(plan, "tune", ["prepare"], _training_settings(study))
@@ -135,14 +133,12 @@ def _plan_benchmark(plan: Plan) -> None:
         source = [each.data.fingerprint(), each.likelihood]
         settings = [source, _training_settings(each), _method_settings(each), each.quality.level]
         key = digest(plan.code["trial"], settings)
-        label = each.data.source + (
-            f" ({len(plan.trials) + 1})" * (each.data.source in plan.trials)
-        )
+        if (label := each.data.source) in plan.trials:
+            label += f" ({len(plan.trials) + 1})"
         plan.trials[label] = [f"{key}-{repeat}" for repeat in range(each.repeats)]
     _add(plan, "summarise", [], plan.trials, plan.study.model_dump(exclude=_IDLE))
-    known = any(each.data.source in SIMULATED for each in sets) and {"network"} < set(
-        plan.study.methods
-    )
+    simulated = any(each.data.source in SIMULATED for each in sets)
+    known = simulated and {"network"} < set(plan.study.methods)
     plan.table_names = ["trials", "quality", *["truth"] * known]
     plan.figure_names = ["scores", *["truth"] * known]
 

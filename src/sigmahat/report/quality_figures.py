@@ -46,11 +46,9 @@ def curve_panels(curves: pd.DataFrame, names: Sequence[str]) -> Figure:
 
 def extremes(parts: Mapping[str, Array], classes: Sequence[str], features: Sequence[str]) -> Figure:
     """The most certain test inputs, then the least: as images if they are, else as rows."""
-    inputs, count, names = (
-        parts["inputs"].astype(float),
-        len(parts["inputs"]) // 2,
-        list(classes or "01"),
-    )
+    inputs = parts["inputs"].astype(float)
+    count = len(parts["inputs"]) // 2
+    names = list(classes or "01")
     captions = [
         f"{names[guess]:.12}" + (f", is {names[label]:.12}" if label != guess else "")
         for guess, label in zip(parts["guesses"], parts["labels"], strict=True)

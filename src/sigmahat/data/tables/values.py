@@ -19,11 +19,9 @@ class Values:
     """Reads the parts of one file, and remembers how it writes numbers and dates."""
 
     def __init__(self, settings: Settings, usual_dates: str | None = None) -> None:
-        self._decimal, self._dates, self._usual_dates = (
-            settings.decimal,
-            settings.dates,
-            usual_dates,
-        )
+        self._decimal = settings.decimal
+        self._dates = settings.dates
+        self._usual_dates = usual_dates
         marks = [mark.strip().lower() for mark in settings.missing]
         self._missing_texts = pa.array([*MISSING, *marks])
         written = (mark.replace(",", ".") for mark in marks)

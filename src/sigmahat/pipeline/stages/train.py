@@ -70,10 +70,8 @@ def _statistics(ensemble: Ensemble, position: int, materials: Materials) -> dict
     rows, fitted = ensemble.members[position].rows(len(train)), outputs_for(network, train.inputs)
     if isinstance(likelihood, Gaussian):  # the member's own noise, as in its training
         likelihood = Gaussian.from_residuals(fitted[rows], train.targets[rows])
-    score, units = (
-        "accuracy" if likelihood.classifies else "rmse",
-        materials.splits.encoder.target_scale,
-    )
+    score = "accuracy" if likelihood.classifies else "rmse"
+    units = materials.splits.encoder.target_scale
     scores = {
         f"train_{score}": _score(likelihood, fitted, train.targets, units),
         f"test_{score}": _score(likelihood, outputs_for(network, test.inputs), test.targets, units),
