@@ -31,7 +31,7 @@ def test_using_refuses_what_the_fit_does_not_hold():
     with pytest.raises(ValueError, match="holds 5 eigenpairs"):
         delta.using(rank=6)
     with pytest.raises(ValueError, match="Unknown fitted estimator 'opg'"):
-        delta.using(estimator="ggn")
+        delta.using(estimator="opg")
     with pytest.raises(ValueError, match="from 0 to 2"):
         delta.predict(x, outputs=[3])
 

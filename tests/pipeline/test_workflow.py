@@ -109,7 +109,7 @@ CHANGES = {
     "tracking code": (edit_source("pipeline/tracking.py", "UPDATES = 5", "UPDATES = 6"), {}),
     "a figure's code": (edit_source("report/figures.py", "alpha=0.35", "alpha=0.5"), REPORT),
     "the page": (
-        edit_source("report/layout.html", "60rem", "70rem"),
+        edit_source("report/layout.html", "66rem", "70rem"),
         {"write_report": 1, "track": 1},
     ),
     "the list of K": (lambda b: b.configure("delta", ranks=[5, 10, 20]), DELTA_PREDICTION),

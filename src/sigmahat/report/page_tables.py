@@ -65,8 +65,7 @@ def benchmark_table(scores: pd.DataFrame) -> Table:
     sets = scores.groupby("data", sort=False)
     table = [_row("Method", *sets.groups)]
     digits = {
-        data: 1 - math.floor(math.log10(rows.standard_error.median() or 0.01))
-        for data, rows in sets
+        data: -math.floor(math.log10(rows.standard_error.median() or 0.01)) for data, rows in sets
     }
     for method, rows in scores.groupby("method", sort=False):
         cells = (
