@@ -36,10 +36,8 @@ class Materials:
 
     @classmethod
     def of(cls, plan: Plan, device: torch.device) -> "Materials":
-        if not plan.data.exists():
-            prepare.run(plan)
         tuned = [storage.read_header(path)["l2"] for path in plan.results("tune") if path.exists()]
-        return cls(plan.study, Splits.load(plan.data), device, *tuned or [plan.study.training.l2])
+        return cls(plan.study, prepare.prepared(plan), device, *tuned or [plan.study.training.l2])
 
     def _examples(self, split: str) -> Examples:
         return Examples(*map(torch.from_numpy, self.splits.scaled(split)))

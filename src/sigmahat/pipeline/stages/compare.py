@@ -82,11 +82,12 @@ def _bootstrap(plan: Plan) -> tuple[storage.Array, float]:
 
 def _quality(plan: Plan, assessed: storage.Stored) -> Iterator[tuple[str, str, float]]:
     withheld = [storage.read_header(path)["quality"] for path in plan.results("withhold")]
+    bootstrap = _bootstrap(plan) if plan.study.bootstrap.kinds else None
     for method, scores in assessed.header["quality"].items():
         for each in withheld:
             scores = scores | each.get(method, {})
-        if plan.study.bootstrap.kinds and method not in ("network", "bootstrap"):
-            reference, ceiling = _bootstrap(plan)
+        if bootstrap and method not in ("network", "bootstrap"):
+            reference, ceiling = bootstrap
             fit = compare(reference, std := assessed.arrays[f"std/{method}"])
             scores = scores | {
                 "r2": fit.r2,

@@ -2,6 +2,7 @@
 
 import sys
 
+from sigmahat.data.splits import Splits
 from sigmahat.pipeline.plan import Plan
 
 
@@ -11,3 +12,10 @@ def run(plan: Plan) -> None:
     for note in splits.notes:
         print(note, file=sys.stderr)
     splits.save(plan.data, plan.header("prepare"))
+
+
+def prepared(plan: Plan) -> Splits:
+    """The stored data are a cache, and are read again if it was deleted."""
+    if not plan.data.exists():
+        run(plan)
+    return Splits.load(plan.data)

@@ -3,7 +3,6 @@
 import torch
 
 from sigmahat.core import storage
-from sigmahat.data.splits import Splits
 from sigmahat.evaluate.shifts import resembling
 from sigmahat.pipeline.data_config import Data
 from sigmahat.pipeline.plan import Plan
@@ -13,9 +12,7 @@ IMAGES = 2000
 
 
 def run(plan: Plan) -> None:
-    if not plan.data.exists():
-        prepare.run(plan)
-    name, encoder = plan.study.unfamiliar, Splits.load(plan.data).encoder
+    name, encoder = plan.study.unfamiliar, prepare.prepared(plan).encoder
     shape = encoder.input_shape
     remedy = "To do without unfamiliar inputs, set `quality: {unfamiliar: none}`."
     if len(shape) != 3:
