@@ -1,12 +1,14 @@
-"""`Ensemble.fit` beside its alternatives, in ms per network-step, on one thread.
+"""`Ensemble.fit` beside its alternatives, in ms per network-step.
 
-Needs torchensemble.
+The case `small` needs torchensemble.
 """
 
+import argparse
 import logging
 import warnings
 from contextlib import redirect_stdout
 from functools import partial
+from unittest.mock import patch
 
 import lightning
 import torch
@@ -16,7 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import sigmahat as sh
-from sigmahat.models.lenet import lenet
+from sigmahat.ensemble import replay, stacks
 from sigmahat.models.mlp import mlp
 
 
@@ -30,13 +32,6 @@ class Plain(lightning.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), 1e-3, weight_decay=workloads.L2)
-
-
-def textbook(model):
-    """LeNet as it is usually written: ReLU before pooling, and no cropping."""
-    pooled = (nn.ReLU(), nn.MaxPool2d(2))
-    features = (model.conv1, *pooled, model.conv2, *pooled, model.conv3, nn.ReLU())
-    return nn.Sequential(*features, nn.Flatten(), model.fc1, nn.ReLU(), model.fc2)
 
 
 def milliseconds(train, steps):
@@ -76,36 +71,29 @@ def torchensemble(data, model, steps):
     return milliseconds(train, steps) / 5
 
 
-def plain(data, model, steps, loss=nn.functional.cross_entropy):
+def plain(data, model, steps, loss=nn.functional.cross_entropy, device="cpu"):
     loader = DataLoader(TensorDataset(*data), batch_size=100)
 
     def train(count):
-        trainer = lightning.Trainer(accelerator="cpu", max_steps=count, barebones=True)
+        trainer = lightning.Trainer(accelerator=device, devices=1, max_steps=count, barebones=True)
         trainer.fit(Plain(model, loss), loader)
 
     return milliseconds(train, steps)
 
 
-def packed(data, make_model, members, steps, likelihood="categorical"):
+def packed(data, make_model, members, steps, likelihood="categorical", device="cpu"):
     settings = {"likelihood": likelihood, "l2": workloads.L2, "learning_rate": 1e-3}
 
     def train(count):
-        sh.Ensemble.fit(make_model, data, members=members, steps=count, device="cpu", **settings)
+        sh.Ensemble.fit(make_model, data, members=members, steps=count, device=device, **settings)
 
     return milliseconds(train, steps) / members
 
 
-if __name__ == "__main__":
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", module="lightning")
-    torch.set_num_threads(1)
-    torch.set_flush_denormal(True)
-    shapes = {"mnist": (1, 28, 28), "cifar10": (3, 32, 32)}
-    sets = {name: workloads.images(name)[:2] for name in ("digits", *shapes)}
+def small_networks(_):
+    digits = workloads.images("digits")[:2]
     table, small = (torch.randn(1000, 8), torch.randn(1000, 1)), partial(mlp, (8,), 2, 50)
-    # The baselines go first: sigmahat's allocator setting would carry over to them.
-    baselines = {n: plain(sets[n], textbook(lenet(s, 10)), 200) for n, s in shapes.items()}
-    baselines["digits"] = plain(sets["digits"], mlp((64,), 10), 2000)
+    baseline = plain(digits, mlp((64,), 10), 2000)
     loops = {
         "bare_loop": bare_loop(table, small(), 4000),
         "lightning": plain(table, small(), 2000, gaussian_nll),
@@ -114,8 +102,53 @@ if __name__ == "__main__":
     for members in (100, 5):
         ours = packed(table, small, members, 2000, "heteroscedastic")
         show(f"UCI-sized MLP, pack of {members}", ours, **loops)
-    ours = packed(sets["digits"], partial(mlp, (64,), 10), 50, 1200)
-    show("digits MLP, pack of 50", ours, lightning=baselines["digits"])
-    for name, shape in shapes.items():
-        ours = packed(sets[name], partial(lenet, shape, 10), 1, 200)
-        show(f"{name} LeNet", ours, lightning=baselines[name])
+    show(
+        "digits MLP, pack of 50",
+        packed(digits, partial(mlp, (64,), 10), 50, 1200),
+        lightning=baseline,
+    )
+
+
+def convolutional(case, options):
+    """Both sides get the same module. Random pixels serve where the data are not at hand."""
+    shape = SHAPES[case]
+    noise = torch.rand(10_000, *shape), torch.randint(10, (10_000,))
+    data = noise if options.random_data else workloads.images(case)[:2]
+    make_model = workloads.pytorch_tutorial if options.tutorial else workloads.textbook_lenet
+    make_model, device = partial(make_model, shape), options.device
+    steps = 400 if device == "cpu" else 2000
+    baseline = plain(data, make_model(), steps, device=device)
+    for members in [1] if device == "cpu" else [1, 10, 50]:
+        ours = packed(data, make_model, members, steps, device=device)
+        show(f"{case}, pack of {members}", ours, lightning=baseline)
+    if device != "cpu":  # the two choices that were made without a GPU to time them on
+        with patch.object(stacks, "fastest_stacker", return_value=stacks.mapped):
+            show(
+                "pack of 50, by grouped convolutions",
+                packed(data, make_model, 50, 400, device=device),
+            )
+        with patch.object(replay, "recorder_for", return_value=None):
+            show(
+                "pack of 50, without a CUDA graph", packed(data, make_model, 50, 400, device=device)
+            )
+
+
+SHAPES = {"mnist": (1, 28, 28), "cifar10": (3, 32, 32)}
+CASES = {"small": small_networks} | {case: partial(convolutional, case) for case in SHAPES}
+
+if __name__ == "__main__":
+    # One case a process, and its baseline first: sigmahat's allocator setting would carry over.
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("case", choices=CASES)
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--random-data", action="store_true")
+    parser.add_argument("--tutorial", action="store_true", help="another, smaller network")
+    options = parser.parse_args()
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="lightning")
+    torch.set_num_threads(options.threads)
+    torch.set_flush_denormal(True)
+    if options.device == "cuda":
+        print(torch.cuda.get_device_name())
+    CASES[options.case](options)

@@ -45,6 +45,20 @@ def dense_lenet(source, rows=None, inputs=None):
     return briefly_trained(lenet(x.shape[1:], 10), x, y, 600), x[:rows], y[:rows], test[:inputs]
 
 
+def textbook_lenet(shape):
+    """The paper's LeNet as a user would write it: ReLU before pooling, and no cropping."""
+    model, pooled = lenet(shape, 10), (nn.ReLU(), nn.MaxPool2d(2))
+    features = (model.conv1, *pooled, model.conv2, *pooled, model.conv3, nn.ReLU())
+    return nn.Sequential(*features, nn.Flatten(), model.fc1, nn.ReLU(), model.fc2)
+
+
+def pytorch_tutorial(shape):
+    """The sizes of the network in PyTorch's image tutorial, which nothing here was tuned to."""
+    pooled, side = (nn.ReLU(), nn.MaxPool2d(2)), ((shape[1] - 4) // 2 - 4) // 2
+    features = (nn.Conv2d(shape[0], 6, 5), *pooled, nn.Conv2d(6, 16, 5), *pooled, nn.Flatten())
+    return nn.Sequential(*features, mlp((16 * side**2,), 10, hidden=(120, 84)))
+
+
 def wide_mlp():
     """1,010,010 weights, and 100,000 rows labelled by a random teacher."""
     x = torch.randn(110_000, 100)

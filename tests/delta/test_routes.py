@@ -9,9 +9,10 @@ from oracles import Oracle, relative_error
 from torch import nn
 
 import sigmahat as sh
+from sigmahat.core.quick_products import quick_products
 from sigmahat.delta import band_products, fitting, heavy_first, row_matrix, row_spectrum
 from sigmahat.delta.eigensolver import TOLERANCE, Eigensolver, Operator
-from sigmahat.delta.products import add_gram, mirror, quick_products
+from sigmahat.delta.products import add_gram, mirror
 
 
 @pytest.mark.parametrize("small_work", [0, 10**12], ids=["float32", "float64"])

@@ -10,7 +10,7 @@ from torch import nn
 import sigmahat as sh
 from sigmahat.core.examples import as_examples
 from sigmahat.core.objective import measure_objective
-from sigmahat.ensemble import fitting, groups, stacks
+from sigmahat.ensemble import fitting, groups, stack_sizes
 from sigmahat.models.lenet import lenet
 
 SHORT = {"likelihood": "categorical", "l2": 0.01, "steps": 30, "batch_size": 16, "device": "cpu"}
@@ -80,7 +80,7 @@ def test_stacking_as_a_gpu_would_equals_solo(monkeypatch, formed, name):
     make, make_inputs = ARCHITECTURES.get(name, normed)[:2]
     data, fits = (make_inputs(40), targets("categorical", 40)), []
     for size in (1, 8):
-        monkeypatch.setattr(stacks, "stack_size", lambda *_, size=size: size)
+        monkeypatch.setattr(stack_sizes, "most_members", lambda *_, size=size: size)
         fits.append(sh.Ensemble.fit(lambda: make().double(), data, members=2, **SHORT))
     assert formed == [{"Solo"}, {"Stacked"}]
     assert relative_error(flat(fits[0].networks[1]), flat(fits[1].networks[1])) < 1e-7

@@ -71,7 +71,8 @@ class Likelihood(ABC):
 
     def entropy(self, probabilities: Tensor) -> Tensor:
         """Of each example's labels [n], in nats."""
-        return torch.special.entr(self.by_class(probabilities)).flatten(1).sum(1)
+        p = self.by_class(probabilities).flatten(1)
+        return -p.clamp_min(torch.finfo(p.dtype).tiny).log_().mul_(p).sum(1)  # `entr` is slow
 
     def targets_for(self, targets: Tensor, mean: Tensor) -> Tensor:
         """`checked_targets`, given a prediction's mean."""
@@ -106,7 +107,10 @@ class Categorical(Likelihood):
         return functional.cross_entropy(outputs, targets, reduction="none")
 
     def mean(self, outputs: Tensor) -> Tensor:
-        return outputs.softmax(-1)
+        if outputs.ndim < 2 or not outputs.shape[-1] < 32 <= outputs.shape[-2]:
+            return outputs.softmax(-1)
+        # Along a short last axis torch's softmax is five times slower.
+        return outputs.mT.softmax(-2).mT.contiguous()
 
     def noise_variance(self, outputs: Tensor) -> Tensor:
         probabilities = self.mean(outputs)

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from sigmahat.core.allocator import reuse_freed_memory
-from sigmahat.core.examples import Inputs, map_inputs, row_count, spans, take_rows
+from sigmahat.core.examples import Inputs, map_inputs, row_count, spans, take_rows, tensors_in
 from sigmahat.core.modes import evaluating
 
 EVALUATION_BATCH = 256
+_CACHED_FLOATS, _MOST_ROWS = 2**18, 4096
 
 
 def call(module: nn.Module, inputs: Inputs, state: dict[str, Tensor] | None = None) -> Tensor:
@@ -64,16 +65,30 @@ def placed(inputs: Inputs, module: nn.Module) -> Inputs:
     return map_inputs(place, inputs)
 
 
+def rows_at_once(module: nn.Module, inputs: Inputs) -> int:
+    """For a table through dense layers, as many as stay in the cache."""
+    tensors = [*tensors_in(inputs), *module.parameters()]
+    if any(tensor.ndim > 2 for tensor in tensors) or not tensors[0].is_floating_point():
+        return EVALUATION_BATCH
+    widest = max(max(weight.shape, default=1) for weight in module.parameters())
+    return min(max(EVALUATION_BATCH, _CACHED_FLOATS // widest), _MOST_ROWS)
+
+
 @torch.no_grad()
 def outputs_for(module: nn.Module, inputs: Inputs) -> Tensor:
     """Raw outputs for any number of inputs, in evaluation mode, on the CPU."""
     with evaluating(module):
-        batches = (take_rows(inputs, rows) for rows in spans(row_count(inputs), EVALUATION_BATCH))
+        parts = spans(row_count(inputs), rows_at_once(module, inputs))
+        batches = (take_rows(inputs, rows) for rows in parts)
         return torch.cat([call(module, placed(batch, module)) for batch in batches]).cpu()
 
 
 def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
     return {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+
+
+def tensors_of(module: nn.Module) -> dict[str, Tensor]:
+    return dict([*module.named_parameters(), *module.named_buffers()])
 
 
 def working_copy(model: nn.Module, device: torch.device | str | None = None) -> nn.Module:

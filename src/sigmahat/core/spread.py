@@ -1,4 +1,4 @@
-"""The mean and standard deviation of arrays or tensors that arrive one at a time."""
+"""The mean and standard deviation of arrays or tensors that arrive a few at a time."""
 
 from typing import Any
 
@@ -12,10 +12,23 @@ class RunningSpread:
         self._squares: Any = 0.0
 
     def add(self, value: Any) -> None:
-        self.count += 1
-        offset = value - self.mean
-        self.mean = self.mean + offset / self.count
-        self._squares = self._squares + offset * (value - self.mean)
+        self._merge(value, 1)
+
+    def add_all(self, values: Any) -> None:
+        """Those along the first axis."""
+        if len(values) == 1:
+            return self.add(values[0])
+        self._merge(mean := values.mean(0), len(values))
+        self._squares += ((values - mean) ** 2).sum(0)
+
+    def _merge(self, mean: Any, count: int) -> None:
+        self.count += count
+        step = mean - self.mean
+        step *= count / self.count
+        self.mean = self.mean + step
+        step *= step
+        step *= (self.count - count) * self.count / count
+        self._squares += step
 
     def std(self, ddof: int) -> Any:
         return (self._squares / (self.count - ddof)) ** 0.5

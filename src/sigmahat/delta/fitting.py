@@ -12,6 +12,7 @@ from sigmahat.core.examples import Examples, spread_rows
 from sigmahat.core.likelihoods import Gaussian, Likelihood
 from sigmahat.core.network import outputs_for
 from sigmahat.core.objective import Objective, with_penalty
+from sigmahat.core.quick_products import quick_products
 from sigmahat.delta.budget import Budget
 from sigmahat.delta.covariance import Covariance
 from sigmahat.delta.eigensolver import TOLERANCE, least_vectors
@@ -19,7 +20,6 @@ from sigmahat.delta.estimators import ESTIMATORS
 from sigmahat.delta.evidence import likeliest_l2
 from sigmahat.delta.heavy_first import HeavyFirst
 from sigmahat.delta.hessian import HessianSpectrum
-from sigmahat.delta.products import quick_products
 from sigmahat.delta.propagation import Quantity, deviations
 from sigmahat.delta.row_matrix import Problem, RowMatrix, Survey, survey_ggn, survey_gradients
 from sigmahat.delta.row_spectrum import route_costs

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from sigmahat.core.examples import Inputs, row_count, spans, take_rows
 from sigmahat.core.progress import progress_bar
+from sigmahat.core.quick_products import quick_products
 from sigmahat.delta.covariance import Covariance, Projected
 from sigmahat.delta.derivatives import Derivatives, Pullback
-from sigmahat.delta.products import quick_products
 from sigmahat.delta.row_matrix import column_grid
 from sigmahat.delta.rows import mix
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ from sigmahat.ensemble import saving, tuning
 from sigmahat.ensemble.checkpoint import History, history_arrays, history_from
 from sigmahat.ensemble.fitting import CostListener, Factory, Workshop, recipe_from, roster
 from sigmahat.ensemble.members import Member
-from sigmahat.ensemble.mixture import member_outputs, mixture
+from sigmahat.ensemble.mixture import mixture
+from sigmahat.ensemble.outputs import output_blocks
 from sigmahat.ensemble.recipe import Recipe, require_count
 
 _ADJUSTMENTS = ("noise_inferred", "variance_scale", "variance_floor")
@@ -167,14 +169,14 @@ class Ensemble(Predictor):
 
     def member_outputs(self, inputs: Inputs) -> Iterator[Tensor]:
         """Each member's raw outputs [n, width] in turn, in float64."""
-        return member_outputs(self.members, self.networks, inputs)
+        return chain.from_iterable(output_blocks(self.members, self.networks, inputs))
 
     def predict(self, inputs: Any) -> Prediction:
         """The members' mean and spread. The bootstrap divides by B − 1, a deep ensemble by M."""
         resampled = self.members[0].resample
         if resampled and len(self) == 1:
             raise ValueError("One bootstrap replicate has no spread. Fit with members=2 or more.")
-        outputs = self.member_outputs(as_inputs(inputs))
+        outputs = output_blocks(self.members, self.networks, as_inputs(inputs))
         dtype = next(self.networks[0].parameters()).dtype
         p = mixture(outputs, self.likelihood, int(resampled), dtype)
         if self.variance_floor:

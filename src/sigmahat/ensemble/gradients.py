@@ -37,7 +37,10 @@ class MemberLosses:
         squares = squares.mean(1)
         if not adversarial:
             latest = squares.detach().clamp_min(1e-20)
-            self.noise = latest if self.noise is None else self.noise.lerp(latest, 0.1)
+            if self.noise is None:
+                self.noise = torch.zeros_like(latest)
+            # In place and without a branch, so that a recorded step does it too.
+            self.noise.copy_(self.noise.lerp(latest, 0.1).where(self.noise > 0, latest))
         assert self.noise is not None
         return normal_nll(squares, self.noise)
 

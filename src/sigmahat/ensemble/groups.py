@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from sigmahat.core.dead_units import shrink
+from sigmahat.core.early_pooling import pooling_early
 from sigmahat.core.examples import Examples, Inputs, probe_of, spans, spread_rows
 from sigmahat.core.likelihoods import Likelihood
-from sigmahat.core.network import call, trainable, use_channels_last
-from sigmahat.ensemble import stacks
+from sigmahat.core.network import call, tensors_of, trainable, use_channels_last
+from sigmahat.ensemble import replay, stack_sizes, stacks
 from sigmahat.ensemble.gradients import MemberLosses, accumulate, fgsm_steps, penalise_and_clip
 from sigmahat.ensemble.members import BatchOrder, Member, seeded
 from sigmahat.ensemble.recipe import Recipe
@@ -42,6 +43,10 @@ class Task:
     def epsilons(self) -> list[Tensor]:
         return fgsm_steps(self.examples.inputs, self.recipe.fgsm) if self.recipe.fgsm else []
 
+    @cached_property
+    def recorder(self) -> replay.Recorder | None:
+        return replay.recorder_for(self.device)
+
 
 class Group(ABC):
     def __init__(self, members: Sequence[Member], task: Task) -> None:
@@ -52,7 +57,14 @@ class Group(ABC):
         self._l2 = self.weights()[0].new_tensor(penalties)
         self._adam_decays = not recipe.clip and set(penalties) == {recipe.l2}  # at no extra cost
         decay = recipe.l2 if self._adam_decays else 0
-        self.optimizer = torch.optim.Adam(self.weights(), weight_decay=decay, fused=True)
+        # A step reads and writes these tensors alone, so that it can be recorded and replayed.
+        on_gpu = task.device.type == "cuda"
+        self._rate = self._l2.new_ones((), dtype=torch.float32 if on_gpu else torch.float64)
+        self._rows = self._l2.new_zeros(len(members) * task.batch_size, dtype=torch.int64)
+        self._total = torch.zeros_like(self._l2)
+        self.optimizer = torch.optim.Adam(
+            self.weights(), self._rate, weight_decay=decay, fused=True, capturable=on_gpu
+        )
 
     @abstractmethod
     def tensors(self) -> dict[str, Tensor]:
@@ -71,19 +83,28 @@ class Group(ABC):
 
     def advance(self, steps: range) -> Tensor:
         """Take the steps; return each member's mean batch loss over them, plus its L2 term."""
-        task, count, weights = self.task, len(self.members), self.weights()
+        task, count, take_step = self.task, len(self.members), self._stepper()
         batches = [order.next_batches(len(steps), task.batch_size) for order in self._orders]
-        total = torch.zeros_like(self._l2)
+        self._total.zero_()
         for step, rows in zip(steps, torch.cat(batches, dim=1).to(task.device), strict=True):
-            total += accumulate(self.outputs, self._losses, task.examples[rows], task.epsilons)
-            if not self._adam_decays:
-                penalise_and_clip(weights, self._l2, task.recipe.clip)
-            self.optimizer.param_groups[0]["lr"] = task.recipe.rate(step)
-            self.optimizer.step()
-            for weight in weights:
-                weight.grad = None
-        squares = sum(w.detach().square().reshape(count, -1).sum(1) for w in weights)
-        return total / len(steps) + self._l2 / 2 * squares
+            self._rows.copy_(rows)
+            self._rate.fill_(task.recipe.rate(step))
+            take_step()
+        squares = sum(w.detach().square().reshape(count, -1).sum(1) for w in self.weights())
+        return self._total / len(steps) + self._l2 / 2 * squares
+
+    def _stepper(self) -> replay.Step:
+        return self._step
+
+    def _step(self) -> None:
+        task, weights = self.task, self.optimizer.param_groups[0]["params"]
+        batch = task.examples[self._rows]
+        self._total += accumulate(self.outputs, self._losses, batch, task.epsilons)
+        if not self._adam_decays:
+            penalise_and_clip(weights, self._l2, task.recipe.clip)
+        self.optimizer.step()
+        for weight in weights:
+            weight.grad = None
 
     def snapshot(self) -> dict[str, Tensor]:
         """All that `resume` needs to go on as if nothing had happened."""
@@ -126,20 +147,38 @@ class Stacked(Group):
         task: Task,
         stacker: stacks.Stacker,
     ) -> None:
-        self._networks, self._stack = networks, stacker(networks)
+        self._networks, self._state = networks, stacks.state_of(networks)
+        self._forward = stacker(networks[0])
         super().__init__(members, task)
 
     def tensors(self) -> dict[str, Tensor]:
-        return self._stack.state
+        return self._state
 
     def outputs(self, inputs: Inputs) -> Tensor:
-        return self._stack.forward(inputs)
+        return self._forward(self._state, inputs)
+
+    def _stepper(self) -> replay.Step:
+        return self._recorded or self._step
+
+    @cached_property
+    def _recorded(self) -> replay.Step | None:
+        if not (record := self.task.recorder):
+            return None
+        before = {name: tensor.clone() for name, tensor in self.snapshot().items()}
+        self._rate.zero_()
+        recorded = (
+            record(self._step) if replay.repeats_itself(self._step, self.task.device) else None
+        )
+        # Undo the trial steps in place. For Adam and the noise, zero is the state before any.
+        for name, tensor in self.snapshot().items():
+            tensor.copy_(before.get(name, tensor.new_zeros(())))
+        return recorded
 
     @torch.no_grad()
     def write_back(self) -> None:
         for index, network in enumerate(self._networks):
-            for name, tensor in _tensors_of(network).items():
-                tensor.copy_(self._stack.state[name][index])
+            for name, tensor in tensors_of(network).items():
+                tensor.copy_(self._state[name][index])
 
 
 class Solo(Group):
@@ -150,13 +189,14 @@ class Solo(Group):
         self._positions: dict[str, Tensor] = {}
         self._probe = probe_of(task.examples.inputs)
         use_channels_last(network, self._probe)
+        self._runner = pooling_early(network, self._probe)
         super().__init__([member], task)
 
     def tensors(self) -> dict[str, Tensor]:
-        return _tensors_of(self._live)
+        return tensors_of(self._live)
 
     def outputs(self, inputs: Inputs) -> Tensor:
-        return call(self._live, inputs)
+        return call(self._runner, inputs)
 
     def advance(self, steps: range) -> Tensor:
         with seeded(self.members[0].seed_for(f"dropout from {steps.start}"), self.task.device):
@@ -176,7 +216,7 @@ class Solo(Group):
                 moments[key] = torch.empty_like(smaller[name]).copy_(kept)
             self.optimizer.state[smaller[name]] = moments
         self.optimizer.param_groups[0]["params"] = list(smaller.values())
-        self._live = shrunk.module
+        self._live, self._runner = shrunk.module, pooling_early(shrunk.module, self._probe)
         self._positions = {
             name: self._positions[name].take(positions) if self._positions else positions
             for name, positions in shrunk.positions.items()
@@ -191,22 +231,19 @@ class Solo(Group):
     @torch.no_grad()
     def write_back(self) -> None:
         if self._live is not self._network:
-            whole = _tensors_of(self._network)
+            whole = tensors_of(self._network)
             for name, tensor in self.tensors().items():
                 if name in whole:  # tracing turns constants into buffers
                     whole[name].copy_(self._full_size(name, tensor))
-
-
-def _tensors_of(network: nn.Module) -> dict[str, Tensor]:
-    return dict([*network.named_parameters(), *network.named_buffers()])
 
 
 def form_groups(
     members: Sequence[Member], networks: Sequence[nn.Module], task: Task
 ) -> list[Group]:
     """Stack the members where that works and is faster; otherwise leave each on its own."""
-    size = 1 if task.recipe.drop_dead_units else min(len(members), stacks.stack_size(networks[0]))
+    most = 1 if task.recipe.drop_dead_units else stack_sizes.most_members(networks[0])
     trial = spread_rows(task.examples.inputs, task.batch_size)
-    if size > 1 and (stacker := stacks.fastest_stacker(networks, trial)):
+    if min(most, len(members)) > 1 and (stacker := stacks.fastest_stacker(networks, trial)):
+        size = stack_sizes.stack_size(networks[0], stacker, trial)
         return [Stacked(members[s], networks[s], task, stacker) for s in spans(len(members), size)]
     return [Solo(member, network, task) for member, network in zip(members, networks, strict=True)]

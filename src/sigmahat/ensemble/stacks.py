@@ -3,79 +3,99 @@ layer is one batched product. The members' batches lie end to end."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sigmahat.core.examples import Inputs, map_inputs, row_count, take_rows
-from sigmahat.core.network import call, duplicate, trainable
+from sigmahat.core.convolutions import stacked_conv2d
+from sigmahat.core.early_pooling import EarlyPooling, pooling_early
+from sigmahat.core.examples import Inputs, map_inputs, probe_of, row_count, take_rows
+from sigmahat.core.network import call, duplicate, tensors_of, trainable
 
-# On a CPU, stacking pays while a step is mostly overhead and the stack stays in the cache.
-_WEIGHTS_ON_CPU = 200_000
-_WEIGHTS_ON_GPU = 20_000_000
-
-
-class Stack(NamedTuple):
-    state: dict[str, Tensor]
-    """Weights and buffers [members, *shape], by name."""
-    forward: Callable[[Inputs], Tensor]
+State = dict[str, Tensor]
+"""Weights and buffers [members, *shape], by name."""
+Forward = Callable[[State, Inputs], Tensor]
+Stacker = Callable[[nn.Module], Forward]
 
 
-Stacker = Callable[[Sequence[nn.Module]], Stack]
+def state_of(networks: Sequence[nn.Module]) -> State:
+    state = {}
+    for name, first in tensors_of(networks[0]).items():
+        *path, last = name.split(".")
+        owners: Sequence[Any] = networks
+        for step in path:  # ten times faster than walking each network
+            owners = [owner._modules[step] for owner in owners]
+        kind = "_parameters" if isinstance(first, nn.Parameter) else "_buffers"
+        with torch.no_grad():
+            state[name] = torch.stack([vars(owner)[kind][last] for owner in owners])
+        state[name].requires_grad_(first.requires_grad)
+    return state
 
 
-def mapped(networks: Sequence[nn.Module]) -> Stack:
+def mapped(network: nn.Module) -> Forward:
     """By vmap, which suits most modules."""
-    weights, buffers = torch.func.stack_module_state(list(networks))
-    state, each = weights | buffers, torch.vmap(lambda own, inputs: call(networks[0], inputs, own))
+    module = duplicate(network)
+    each = torch.vmap(lambda own, inputs: call(module, inputs, own))
 
-    def forward(inputs: Inputs) -> Tensor:
-        batches = map_inputs(lambda rows: rows.unflatten(0, (len(networks), -1)), inputs)
+    def forward(state: State, inputs: Inputs) -> Tensor:
+        members = len(next(iter(state.values())))
+        batches = map_inputs(lambda rows: rows.unflatten(0, (members, -1)), inputs)
         return each(state, batches).flatten(0, 1)
 
-    return Stack(state, forward)
+    return forward
 
 
-def dense(networks: Sequence[nn.Module]) -> Stack:
-    """By swapping the products of a module whose weights all belong to dense layers. For small
-    networks vmap's bookkeeping is half of a step."""
-    state, module = torch.func.stack_module_state(list(networks))[0], duplicate(networks[0])
+def layerwise(network: nn.Module, early_pooling: bool = False) -> Forward:
+    """By swapping the products of a module whose weights all belong to dense layers and plain
+    convolutions. vmap's bookkeeping is half of a small network's step, and it turns convolutions
+    into grouped ones."""
+    module = duplicate(network)
     names = {id(weight): name for name, weight in module.named_parameters()}
-    for layer in module.modules():
-        if type(layer) is nn.Linear:
-            bias = None if layer.bias is None else state[names[id(layer.bias)]]
-            vars(layer)["forward"] = partial(_product, state[names[id(layer.weight)]], bias)
-    return Stack(state, partial(call, module))
+    current: State = {}
+
+    def product(layer: Any, weight_name: str, bias_name: str, inputs: Tensor) -> Tensor:
+        weight, bias = current[weight_name], current.get(bias_name)
+        if isinstance(layer, nn.Conv2d):
+            settings = layer.stride, layer.padding, layer.dilation, 1
+            return stacked_conv2d(inputs, weight, bias, *settings)
+        rows = inputs.reshape(len(weight), -1, weight.shape[2])
+        result = rows.bmm(weight.mT) if bias is None else bias[:, None].baddbmm(rows, weight.mT)
+        return result.view(*inputs.shape[:-1], -1)
+
+    for layer in filter(_is_swappable, module.modules()):
+        own = names[id(layer.weight)], names.get(id(layer.bias), "")
+        vars(layer)["forward"] = partial(product, layer, *own)
+    runner = EarlyPooling(module) if early_pooling else module
+
+    def forward(state: State, inputs: Inputs) -> Tensor:
+        current.update(state)
+        return call(runner, inputs)
+
+    return forward
 
 
-def _product(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
-    rows = inputs.reshape(len(weight), -1, weight.shape[2])
-    result = rows.bmm(weight.mT) if bias is None else bias[:, None].baddbmm(rows, weight.mT)
-    return result.view(*inputs.shape[:-1], -1)
-
-
-def stack_size(network: nn.Module) -> int:
-    """How many such networks are worth stacking."""
-    on_cpu = next(network.parameters()).is_cpu
-    # Stacked convolutions become grouped ones, which a CPU runs slower than a loop.
-    if on_cpu and any(weight.ndim > 2 for weight in network.parameters()):
-        return 1
-    room = _WEIGHTS_ON_CPU if on_cpu else _WEIGHTS_ON_GPU
-    return max(1, room // sum(weight.numel() for weight in network.parameters()))
+def _is_swappable(layer: nn.Module) -> bool:
+    if type(layer) is nn.Conv2d:
+        numeric = not isinstance(layer.padding, str)
+        return numeric and layer.groups == 1 and layer.padding_mode == "zeros"
+    return type(layer) is nn.Linear
 
 
 def fastest_stacker(networks: Sequence[nn.Module], batch: Inputs) -> Stacker | None:
     """The fastest way of stacking that proves right on `batch`, if any does."""
-    layers = list(networks[0].modules())
+    first, layers = networks[0], list(networks[0].modules())
     # vmap honours padding_idx for the first member only, which a trial batch might not show.
     padded = any(getattr(layer, "padding_idx", None) is not None for layer in layers)
     # vmap refuses control flow and random draws, which must be a member's own.
     if padded or len(set(map(repr, networks))) > 1 or not _is_right(mapped, networks[:2], batch):
         return None
     owners = (layer for layer in layers if list(layer.parameters(recurse=False)))
-    plain = all(type(layer) is nn.Linear for layer in owners) and not list(networks[0].buffers())
-    return dense if plain and _is_right(dense, networks[:2], batch) else mapped
+    if not all(map(_is_swappable, owners)) or list(first.buffers()):
+        return mapped
+    pools = pooling_early(first, probe_of(batch)) is not first
+    swapped: Stacker = partial(layerwise, early_pooling=True) if pools else layerwise
+    return swapped if _is_right(swapped, networks[:2], batch) else mapped
 
 
 def _is_right(stacker: Stacker, pair: Sequence[nn.Module], batch: Inputs) -> bool:
@@ -83,17 +103,24 @@ def _is_right(stacker: Stacker, pair: Sequence[nn.Module], batch: Inputs) -> boo
     batch holds."""
     rows, alone = torch.arange(row_count(batch)), duplicate(pair[1])
     try:
-        state, forward = stacker(pair)
+        state, forward = state_of(pair), stacker(pair[0])
         first, second = (
-            forward(take_rows(batch, torch.cat([other, rows])))[len(rows) :]
+            forward(state, take_rows(batch, torch.cat([other, rows])))[len(rows) :]
             for other in (rows, rows * 0)
         )
         weights = [tensor for tensor in state.values() if tensor.requires_grad]
         parts = torch.autograd.grad(second.sum(), weights, materialize_grads=True)
     except (RuntimeError, TypeError, ValueError):
         return False
-    stacked = torch.cat([part[1].flatten() for part in parts])
+    stacked, before = torch.cat([part[1].flatten() for part in parts]), _numbers(alone)
     outputs, weights = call(alone, take_rows(batch, rows)), list(trainable(alone).values())
     parts = torch.autograd.grad(outputs.sum(), weights, materialize_grads=True)
     expected = torch.cat([part.flatten() for part in parts])
-    return first.equal(second) and bool((stacked - expected).norm() <= 1e-2 * expected.norm())
+    # A count that `forward` keeps in Python would be shared by the members.
+    isolated = first.equal(second) and _numbers(alone) == before
+    return isolated and bool((stacked - expected).norm() <= 1e-2 * expected.norm())
+
+
+def _numbers(module: nn.Module) -> list[float]:
+    held = (value for layer in module.modules() for value in vars(layer).values())
+    return [value for value in held if isinstance(value, int | float)]

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from sigmahat.core.examples import spans
 from sigmahat.core.progress import progress_bar
+from sigmahat.core.quick_products import quick_products
 from sigmahat.ensemble.checkpoint import Checkpoint, History
 from sigmahat.ensemble.fitting import CostListener
 from sigmahat.ensemble.groups import Group
@@ -65,7 +66,11 @@ def train(
         if listener:
             listener(step, costs)
 
-    with _quiet_lightning(), progress_bar(label, task.recipe.steps, "steps") as bar:
+    with (
+        _quiet_lightning(),
+        quick_products(),
+        progress_bar(label, task.recipe.steps, "steps") as bar,
+    ):
         trainer = lightning.Trainer(
             accelerator=task.device.type,
             # One device and a plain environment, or Lightning would start a distributed run.

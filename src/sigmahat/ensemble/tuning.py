@@ -16,7 +16,8 @@ from sigmahat.core.examples import spans, tensors_in
 from sigmahat.core.likelihoods import Likelihood, normal_nll
 from sigmahat.ensemble.fitting import Workshop
 from sigmahat.ensemble.members import Member
-from sigmahat.ensemble.mixture import member_outputs, mixture
+from sigmahat.ensemble.mixture import mixture
+from sigmahat.ensemble.outputs import output_blocks
 from sigmahat.ensemble.recipe import Recipe
 
 PRECISIONS = (0.1, 1.0, 6.0, 20.0, 50.0)
@@ -118,7 +119,7 @@ def _cross_validate(
     seen: dict[float, list[tuple[Tensor, Tensor, Tensor]]] = {l2: [] for l2 in candidates}
     for (l2, _), team in teams.items():
         held_out = examples[team[0].held_out(len(examples))]
-        outputs = member_outputs(team, [*islice(networks, size)], held_out.inputs)
+        outputs = output_blocks(team, [*islice(networks, size)], held_out.inputs)
         p = mixture(outputs, likelihood, 0, torch.float64)
         seen[l2].append((p.mean, p.total_std, held_out.targets.cpu()))
     return [

@@ -37,7 +37,7 @@ class MonteCarloDropout(Predictor):
         network = _hooked(duplicate(streamlined(plain, inputs)), always=True)
         weight = next(network.parameters())
         with seeded(0, weight.device):
-            draws = (outputs_for(network, inputs).double() for _ in range(SAMPLES))
+            draws = (outputs_for(network, inputs)[None].double() for _ in range(SAMPLES))
             return mixture(draws, self.trained.likelihood, 0, weight.dtype)
 
 
