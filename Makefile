@@ -1,13 +1,26 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint install
+.PHONY: run test test-slurm gpu lint install
 
 run: install
 	$(BIN)/snakemake --cores all $(ARGS)
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+test-slurm: install
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[slurm]'
+	unshare --net --mount $(BIN)/pytest -m slurm tests/test_slurm.py $(ARGS)
+
+# For a GPU host's own Python, with torch, Lightning, pytest and hypothesis. Downloads nothing.
+gpu: export PYTHONPATH := src
+gpu:
+	$(PYTHON) -c 'import torch; print(torch.cuda.get_device_name())'
+	$(PYTHON) -m pytest -q tests/core tests/delta tests/ensemble -k 'gpu or cuda'
+	$(PYTHON) benchmarks/training.py mnist --device cuda --random-data
+	$(PYTHON) benchmarks/training.py cifar10 --device cuda --random-data
+	$(PYTHON) benchmarks/prediction.py --device cuda
 
 lint: install
 	$(BIN)/ruff check .

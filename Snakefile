@@ -7,36 +7,44 @@ import sys
 from snakemake.common.configfile import load_configfile
 from snakemake.utils import update_config
 
-from sigmahat.pipeline import forks, store
+from sigmahat.pipeline import forks, runs, store
 from sigmahat.pipeline.config import ConfigError, parse_study
+from sigmahat.pipeline.hardware import requests
 from sigmahat.pipeline.plan import digest
 from sigmahat.pipeline.planning import make_plan, manifests
 
 is_main = workflow.modifier.is_main_snakefile()
 
-# A `configfile:` line would merge the default studies into every other one.
-studies = [config]
-if not (workflow.config_settings.configfiles if is_main else config):
-    studies = [load_configfile(workflow.source_path(f"config/{n}.yaml")) for n in ("digits", "cubic")]
-    update_config(studies[0], config)
-    update_config(studies[1], {key: config[key] for key in config.keys() & {"compute", "tracking"}})
-    if config.keys() & {"name", "data", "benchmark"}:  # that is another study, not a variant
-        del studies[1]
 
-try:
-    plans = [make_plan(parse_study(settings)) for settings in studies]
-except ConfigError as error:
-    raise WorkflowError(str(error)) from None
+def planned():
+    # A `configfile:` line would merge the default studies into every other one.
+    studies = [config]
+    if not (workflow.config_settings.configfiles if is_main else config):
+        studies = [load_configfile(workflow.source_path(f"config/{n}.yaml")) for n in ("digits", "cubic")]
+        update_config(studies[0], config)
+        update_config(studies[1], {key: config[key] for key in config.keys() & {"compute", "tracking"}})
+        if config.keys() & {"name", "data", "benchmark"}:  # that is another study, not a variant
+            del studies[1]
+    try:
+        return [make_plan(parse_study(settings)) for settings in studies]
+    except ConfigError as error:
+        raise WorkflowError(str(error)) from None
+
+
+plans = (workflow.remote_exec and is_main and runs.inherited_plans()) or planned()
 comparisons = [plan for plan in plans if not plan.trials]
 PLAN_FILE = (digest([plan.model_dump(mode="json") for plan in plans]) if is_main else "module") + ".json"
 
 if uri := plans[0].study.tracking.uri:  # by environment, not in a file: it may hold a password
     os.environ["MLFLOW_TRACKING_URI"] = uri
-for plan in plans:
-    plan.reconcile()
-    if not is_main:  # a module's onstart never runs
-        plan.save(PLAN_FILE)
-store.forget_if_deleted()
+if workflow.remote_exec:
+    store.keep_to_this_host()
+else:
+    for plan in plans:
+        plan.reconcile()
+        if not is_main:  # a module's onstart never runs
+            plan.save(PLAN_FILE)
+    store.forget_if_deleted()
 # Jobs keep the memory that they free: page faults would otherwise slow every step.
 os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**25))
 os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(2**30))
@@ -61,6 +69,7 @@ rule all:
 
 rule tidy:
     """Delete what these studies computed under other settings, code or data."""
+    localrule: True
     run:
         for path in (path for plan in plans for path in plan.superseded()):
             print("Deleting", path)
@@ -83,8 +92,10 @@ wildcard_constraints:
 
 
 onstart:
-    for plan in plans:
-        plan.save(PLAN_FILE)
+    try:
+        runs.begin(plans, PLAN_FILE)
+    except OSError as error:
+        raise WorkflowError(str(error)) from None
     if workflow.local_exec:
         forks.start()
 

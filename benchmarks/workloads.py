@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from sigmahat.data.readers import read_splits
 from sigmahat.models.lenet import LeNet, lenet
 from sigmahat.models.mlp import mlp
 
@@ -17,6 +16,8 @@ REFERENCE = Path(os.environ.get("SIGMAHAT_REFERENCE", "../shared/reference"))
 
 def images(source):
     """Training inputs, their labels, and test inputs."""
+    from sigmahat.data.readers import read_splits  # a GPU host may lack its libraries
+
     splits = read_splits(source)
     return *map(torch.from_numpy, splits.scaled("train")), torch.from_numpy(
         splits.scaled("test")[0]

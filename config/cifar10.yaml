@@ -20,6 +20,5 @@ delta:
 timing:
   rank: 1000
 compute:
-  pack_size: 25
   delta_pack_size: 8
   memory_gb: 8

@@ -20,5 +20,3 @@ delta:
 ensemble:
   members: 10
   fgsm: 0.4
-compute:
-  pack_size: 50

@@ -18,5 +18,4 @@ delta:
   max_rank: 300
   ranks: [5, 10, 25, 50, 100, 200, 300]
 compute:
-  pack_size: 50
   delta_pack_size: 8

@@ -13,7 +13,7 @@ training:
   shuffle: false
   drop_dead_units: true
 bootstrap:
-  replicates: 30
+  replicates: 50
 delta:
   repetitions: 4
   estimators: [opg]
@@ -22,5 +22,4 @@ delta:
 timing:
   rank: 600
 compute:
-  pack_size: 5
   delta_pack_size: 2

@@ -20,5 +20,4 @@ delta:
 timing:
   rank: 600
 compute:
-  pack_size: 25
   delta_pack_size: 8

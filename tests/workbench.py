@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import signal
 import socket
 import sqlite3
 import subprocess
@@ -92,9 +93,10 @@ class Workbench:
         assert old in path.read_text()
         path.write_text(path.read_text().replace(old, new))
 
-    def start(self, *arguments, **options):
+    def start(self, *arguments, variables=None, **options):
         command = [sys.executable, "-c", "from sigmahat.cli import main; main()", *arguments]
         environment = os.environ | {"PYTHONPATH": str(self.folder / "tool" / "src")}
+        environment |= variables or {}
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         return subprocess.Popen(command, cwd=self.folder, env=environment, **output | options)
 
@@ -134,3 +136,25 @@ def answers(port):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with opener.open(f"http://127.0.0.1:{port}/health", timeout=5) as response:
         return response.status == 200
+
+
+@contextmanager
+def stopped_afterwards(process):
+    try:
+        yield
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        if not (process.stdout and process.stdout.closed):
+            process.communicate()
+
+
+@contextmanager
+def tracking_server(folder, port):
+    command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port)]
+    command += ["--workers", "1", "--backend-store-uri", "sqlite:///server.db"]
+    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    server = subprocess.Popen(command, cwd=folder, env=environment, start_new_session=True)
+    with stopped_afterwards(server):
+        wait_until(lambda: answers(port))
+        yield

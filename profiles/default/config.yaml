@@ -5,3 +5,5 @@ scheduler: greedy
 rerun-incomplete: true
 # Paths hold the keys of settings and code, so Snakemake need not watch those too.
 rerun-triggers: [mtime]
+# Snakemake's lock would outlive a killed run, so the workflow takes its own.
+nolock: true

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 from cases import Wired, mlp, problem, targets
-from oracles import relative_error
+from oracles import Oracle, relative_error
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -153,3 +153,13 @@ def test_stacks_grow_with_the_memory_and_shrink_with_the_batch(monkeypatch):
     assert 2**30 / 20 < size(1, 100) * patches < 2**30 / 4
     assert size(16, 100) == pytest.approx(16 * size(1, 100), rel=0.2)
     assert size(16, 50) == pytest.approx(2 * size(16, 100), rel=0.05)
+
+
+@pytest.mark.parametrize("device", ["cpu", GPU])
+@pytest.mark.parametrize("estimator", ["opg", "ggn", "hessian", "sandwich", "jackknife"])
+def test_delta_on_the_device_agrees_with_the_oracle(estimator, device):
+    model, (x, y) = convolutional().double(), images()
+    expected = Oracle(model, x, y, "categorical", 5.0).std(x[:4], estimator, 20)
+    settings = {"likelihood": "categorical", "l2": 5.0, "estimator": estimator, "rank": 20}
+    delta = sh.Delta.fit(model.to(device), (x, y), **settings)
+    assert relative_error(delta.predict(x[:4]).epistemic_std, expected) < 1e-3

@@ -76,8 +76,12 @@ def test_another_fits_checkpoint_is_not_used(interrupted, change):
     assert again(**{change: value})[1][0] == 100
 
 
-def test_a_truncated_checkpoint_starts_over(interrupted, tmp_path):
+@pytest.mark.parametrize(("files", "first_step"), [("part", 200), ("part*", 100)])
+def test_a_truncated_checkpoint_gives_way_to_the_one_before(
+    interrupted, tmp_path, files, first_step
+):
     again = interrupted(mlp, problem()[1:], likelihood="categorical")
-    (tmp_path / "part").write_bytes((tmp_path / "part").read_bytes()[:-100])
+    for path in tmp_path.glob(files):
+        path.write_bytes(path.read_bytes()[:-100])
     with pytest.warns(UserWarning, match="damaged"):
-        assert again()[1][0] == 100
+        assert again()[1][0] == first_step

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from sigmahat.pipeline import hardware
 from sigmahat.pipeline.code_keys import code_key
 from sigmahat.pipeline.compute import first_free
 from sigmahat.pipeline.config import ConfigError, parse_study
@@ -108,9 +109,8 @@ def test_settings_typed_another_way_are_the_same_study():
 def test_packs_fill_the_gaps_between_those_that_are_trained():
     first = make_plan(study("{bootstrap: {replicates: 3}, compute: {pack_size: 1}}"))
     assert first.packs["drwi"] == ["0-0", "1-1", "2-2"]
-    first.networks("drwi", "2-6").mkdir(parents=True)
-    for path in first.trained("drwi", "2-6"):
-        path.touch()
+    first.networks("drwi", "2-6").parent.mkdir(parents=True)
+    first.networks("drwi", "2-6").touch()
     later = make_plan(study("{bootstrap: {replicates: 12}, compute: {pack_size: 4}}"))
     assert later.packs["drwi"] == ["0-1", "2-6", "7-10", "11-11"]
 
@@ -127,7 +127,33 @@ def test_a_models_key_covers_the_files_that_it_imports(tmp_path):
 
 
 def test_jobs_take_a_gpu_each():
-    with first_free(2) as first, first_free(2) as second:
+    with first_free("ab") as first, first_free("ab") as second:
         assert (first, second) == (0, 1)
-    with first_free(2) as again:
+    with first_free("ab") as again:
         assert again == 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "gpus", "size"),
+    [
+        ("{}", 0, 50),
+        ("{model: lenet, data: mnist}", 0, 5),
+        ("{model: lenet, data: mnist}", 1, 50),
+        ("{model: lenet, data: mnist}", 8, 13),
+        ("{model: lenet, data: mnist, compute: {device: cpu}}", 8, 5),
+        ("{model: lenet, data: mnist, compute: {device: cuda}}", 0, 50),
+        ("{compute: {pack_size: 7}}", 8, 7),
+    ],
+)
+def test_pack_size_follows_the_device(monkeypatch, settings, gpus, size):
+    monkeypatch.setattr(hardware, "gpus_here", lambda: gpus)
+    assert make_plan(study(settings)).packs["drwi"][0] == f"0-{size - 1}"
+
+
+def test_a_rule_asks_a_cluster_for_what_it_needs():
+    on_gpus = study("{compute: {device: cuda, memory_gb: 10}}")
+    fit, table = (hardware.requests(on_gpus, stage) for stage in ("decompose", "compare"))
+    assert (fit["gpu"], "gpu" in table) == (1, False)
+    assert "gpu" not in hardware.requests(study("{}"), "train")
+    assert table["mem_mb"](None, 1) < 10_000 < fit["mem_mb"](None, 1)
+    assert fit["runtime"](None, 2) == 2 * fit["runtime"](None, 1)

@@ -1,26 +1,12 @@
 """MLflow mirrors the files, whatever happens to its store."""
 
-import os
 import shutil
-import signal
-import subprocess
-import sys
-from contextlib import contextmanager
 
 import pytest
 from mlflow import MlflowClient
-from workbench import answers, free_port, wait_until
+from workbench import answers, free_port, stopped_afterwards, tracking_server, wait_until
 
 STATUSES = "SELECT status, count(*) FROM runs GROUP BY status"
-
-
-@contextmanager
-def stopped_afterwards(process):
-    try:
-        yield
-    finally:
-        os.killpg(process.pid, signal.SIGKILL)
-        process.communicate()
 
 
 def checkpoints(client):
@@ -65,7 +51,6 @@ def test_curves_appear_while_training_and_a_kill_leaves_nothing_running(finished
     ):
         wait_until(lambda: finished.query(live))
     finished.configure("training", steps=300)
-    finished.run("--unlock")
     assert finished.pending() == {"track": 1}
     finished.run()
     statuses = dict(finished.query(STATUSES))
@@ -82,12 +67,7 @@ def test_a_server_that_is_down_costs_no_training_and_is_filled_later(finished, t
     kept = [path for path in finished.results.rglob("*") if path.suffix in (".json", ".html")]
     assert not any("secret" in path.read_text() for path in kept)
 
-    command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port)]
-    command += ["--workers", "1", "--backend-store-uri", "sqlite:///server.db"]
-    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    server = subprocess.Popen(command, cwd=tmp_path, env=environment, start_new_session=True)
-    with stopped_afterwards(server):
-        wait_until(lambda: answers(port))
+    with tracking_server(tmp_path, port):
         finished.run()
         assert checkpoints(MlflowClient(f"http://127.0.0.1:{port}")) == 19
     assert finished.pending() == {}

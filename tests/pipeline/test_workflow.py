@@ -187,8 +187,19 @@ def test_tidy_deletes_superseded_results_only(finished):
     }
 
 
+def test_fits_that_the_disk_budget_does_not_hold_give_the_same_tables(finished):
+    before = finished.table("regression")
+    for folder in finished.results.glob("work/*"):
+        if folder.name.startswith(("decompose-", "predict_delta-")):
+            shutil.rmtree(folder)
+    finished.configure("compute", fits_gb=0)
+    finished.run()
+    assert [path.parent.name for path in finished.results.glob("work/decompose-*/*/*")] == ["0"]
+    pd.testing.assert_frame_equal(finished.table("regression"), before, rtol=1e-5)
+
+
 def test_deleting_the_cached_data_and_fits_costs_no_training(finished):
-    for pattern in ("prepare-*", "stamps", "decompose-*/1"):
+    for pattern in ("prepare-*", "stamps", "decompose-*/0"):
         shutil.rmtree(next(finished.results.glob(f"work/{pattern}")))
     finished.configure("delta", ranks=[4])
     assert finished.pending() == QUALITY | {"predict_delta": 1, "decompose": 1}

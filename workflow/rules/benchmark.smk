@@ -5,6 +5,7 @@ for plan in (plan for plan in plans if plan.trials):
         log: plan.log("check_set-{key}")
         priority: 1
         params: plan.saved_in, "check_set"
+        localrule: True  # a cluster's nodes often cannot download
         shell: JOB
 
     rule trial:
@@ -13,6 +14,7 @@ for plan in (plan for plan in plans if plan.trials):
         log: plan.log("trial-{trial}")
         threads: plan.study.compute.threads
         params: plan.saved_in, "trial"
+        resources: **requests(plan.study, "trial")
         shell: JOB
 
     rule summarise:
@@ -20,4 +22,5 @@ for plan in (plan for plan in plans if plan.trials):
         output: plan.tables, plan.stamp("summarise")
         log: plan.log("summarise")
         params: plan.saved_in, "summarise"
+        resources: **requests(plan.study, "summarise")
         shell: JOB

@@ -7,6 +7,7 @@ for plan in (plan for plan in comparisons if "reduce" in plan.keys):
         log: plan.log("predict_members-{population}-{pack}")
         threads: plan.study.compute.threads
         params: plan.saved_in, "predict_members"
+        resources: **requests(plan.study, "predict_members")
         shell: JOB
 
     rule:
@@ -15,4 +16,5 @@ for plan in (plan for plan in comparisons if "reduce" in plan.keys):
         output: plan.bootstrap("{population}")
         log: plan.log("reduce-{population}")
         params: plan.saved_in, "reduce"
+        resources: **requests(plan.study, "reduce")
         shell: JOB

@@ -8,6 +8,7 @@ for plan in comparisons:
         threads: plan.study.compute.threads
         priority: 1
         params: plan.saved_in, "decompose"
+        resources: **requests(plan.study, "decompose")
         shell: JOB
 
     rule:
@@ -17,13 +18,18 @@ for plan in comparisons:
         log: plan.log("predict_delta-{pack}")
         threads: plan.study.compute.threads
         params: plan.saved_in, "predict_delta"
+        resources: **requests(plan.study, "predict_delta")
         shell: JOB
 
     rule:
         name: named(plan, "time_delta")
-        input: ancient(plan.ready), plan.trained("delta", plan.packs["delta"][0])
+        input:
+            ancient(plan.ready),
+            plan.trained("delta", plan.packs["delta"][0]),
+            [plan.spectra(plan.packs["delta"][0])] * plan.study.times_its_own_fit,
         output: plan.result("time_delta")
         log: plan.log("time_delta")
         threads: plan.study.compute.threads
         params: plan.saved_in, "time_delta"
+        resources: **requests(plan.study, "time_delta")
         shell: JOB

@@ -7,4 +7,5 @@ for plan in comparisons:
         log: plan.log("export")
         threads: plan.study.compute.threads
         params: plan.saved_in, "export"
+        resources: **requests(plan.study, "export")
         shell: JOB

@@ -15,5 +15,7 @@ for plan in comparisons:
             log: plan.log(stage)
             threads: plan.study.compute.threads
             priority: 2 if stage == "second_set" else int(stage != "withhold")
+            localrule: stage == "second_set"  # a cluster's nodes often cannot download
             params: plan.saved_in, stage
+            resources: **requests(plan.study, stage)
             shell: JOB

@@ -13,6 +13,7 @@ for plan in comparisons:
         output: plan.tables, plan.stamp("compare")
         log: plan.log("compare")
         params: plan.saved_in, "compare"
+        resources: **requests(plan.study, "compare")
         shell: JOB
 
 
@@ -28,6 +29,7 @@ for plan in plans:
         output: plan.figures, plan.stamp("draw_figures")
         log: plan.log("draw_figures")
         params: plan.saved_in, "draw_figures"
+        resources: **requests(plan.study, "draw_figures")
         shell: JOB
 
     rule:
@@ -41,6 +43,7 @@ for plan in plans:
         output: plan.report, plan.stamp("write_report")
         log: plan.log("write_report")
         params: plan.saved_in, "write_report"
+        resources: **requests(plan.study, "write_report")
         shell: JOB
 
     rule:
@@ -53,4 +56,5 @@ for plan in plans:
         output: touch(store.receipt(plan))
         log: plan.log("track")
         params: plan.saved_in, "track"
+        localrule: True  # it may write to a SQLite file
         shell: JOB

@@ -8,6 +8,7 @@ for plan in comparisons:
         output: touch(plan.data_checked)
         log: plan.log("prepare")
         params: plan.saved_in, "prepare"
+        localrule: True  # a cluster's nodes often cannot download
         shell: JOB
 
     if "tune" in plan.keys:
@@ -19,6 +20,7 @@ for plan in comparisons:
             log: plan.log("tune")
             threads: plan.study.compute.threads
             params: plan.saved_in, "tune"
+            resources: **requests(plan.study, "tune")
             shell: JOB
 
     for trainer in dict.fromkeys(map(plan.trainer, plan.packs)):
@@ -32,4 +34,5 @@ for plan in comparisons:
             # The longest chains of jobs, and the first to show that max_rank does not fit in memory.
             priority: lambda wildcards: int(wildcards.population in ("delta", "ensemble"))
             params: plan.saved_in, "train"
+            resources: **requests(plan.study, "train")
             shell: JOB

@@ -1,7 +1,9 @@
 """Atomic writes, and the one file format: NumPy arrays beside a JSON header, never a pickle."""
 
+import errno
 import json
 import os
+import shutil
 import uuid
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -48,8 +50,22 @@ def atomic(path: Path) -> Iterator[Path]:
         with scratch.open("rb+") as written:
             os.fsync(written.fileno())
         scratch.replace(path)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise OSError(
+            error.errno,
+            f"The disk is full, so {path} was not written. Earlier files are whole: free some "
+            "space and run again.",
+        ) from error
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def remove_scratch(folder: Path) -> None:
+    """What writers left when they were killed. None may be at work."""
+    for scratch in list(folder.rglob(f".{'[0-9a-f]' * 32}.*")):
+        shutil.rmtree(scratch) if scratch.is_dir() else scratch.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:

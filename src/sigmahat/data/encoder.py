@@ -63,6 +63,10 @@ class Encoder:
         mean, scale = moments(features)
         return replace(self, feature_mean=mean, feature_scale=scale)
 
+    def in_own_units(self, targets: Array) -> Array:
+        """Undo the scaling of regression targets."""
+        return targets * self.target_scale + self.target_mean
+
     def scaling_targets(self, targets: Array) -> "Encoder":
         mean, scale = moments(targets)
         return replace(self, target_mean=mean, target_scale=scale)

@@ -49,7 +49,7 @@ class Survey:
         else:
             task = "yes or no for each target" if self.likelihood == "bernoulli" else "regression"
             lines.append(f"Task: {task} ({self.likelihood})")
-            own = (targets * encoder.target_scale + encoder.target_mean).T
+            own = encoder.in_own_units(targets).T
             figures = (f"mean {_figure(y.mean())}, deviation {y.std():.4g}" for y in own)
             rows = list(zip(encoder.target_names, figures, strict=True))
         return "\n".join([*lines, *_listed(rows)])

@@ -22,19 +22,22 @@ History = dict[int, list[float]]
 class Checkpoint:
     def __init__(self, path: Path, groups: Sequence[Group]) -> None:
         self._path, self._groups, self._saved = path, groups, time.monotonic()
-        self._key = _key(groups)
+        self._key, self._latest_is_ours = _key(groups), False
 
     def resume(self) -> History:
-        """Put the groups where the file left them, if it is from this very fit."""
-        if not self._path.exists():
-            return {}
-        try:
-            stored = storage.read(self._path)
-        except ValueError:
-            warnings.warn(f"{self._path} is damaged, so training starts over.", stacklevel=2)
-            return {}
-        if stored.header.get("key") != self._key:
-            return {}
+        """Put the groups where the latest whole file from this very fit left them."""
+        for path in filter(Path.exists, generations(self._path)):
+            try:
+                stored = storage.read(path)
+            except ValueError:
+                warnings.warn(f"{path} is damaged, so training goes back further.", stacklevel=2)
+                continue
+            if stored.header.get("key") == self._key:
+                self._latest_is_ours = path == self._path
+                return self._restore(stored)
+        return {}
+
+    def _restore(self, stored: storage.Stored) -> History:
         history = history_from(stored)
         for number, group in enumerate(self._groups):
             state = {k: torch.from_numpy(v) for k, v in stored.group(str(number)).items()}
@@ -49,8 +52,21 @@ class Checkpoint:
             for number, group in enumerate(self._groups)
             for name, tensor in group.snapshot().items()
         }
+        if self._latest_is_ours and self._path.exists():
+            self._path.replace(generations(self._path)[1])
+        self._latest_is_ours = True
         storage.write(self._path, {"key": self._key}, arrays | history_arrays(history))
         self._saved = time.monotonic()
+
+
+def generations(path: Path) -> tuple[Path, Path]:
+    """The latest checkpoint, and the one before it in case that gets damaged."""
+    return path, path.with_name(f"{path.name}.previous")
+
+
+def remove_checkpoint(path: Path) -> None:
+    for each in generations(path):
+        each.unlink(missing_ok=True)
 
 
 def history_arrays(history: History) -> dict[str, storage.Array]:

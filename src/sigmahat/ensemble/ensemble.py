@@ -16,7 +16,7 @@ from sigmahat.core.modes import differentiating
 from sigmahat.core.network import fingerprint, loose_tensors, working_copy
 from sigmahat.core.prediction import Prediction, Predictor
 from sigmahat.ensemble import saving, tuning
-from sigmahat.ensemble.checkpoint import History, history_arrays, history_from
+from sigmahat.ensemble.checkpoint import History, history_arrays, history_from, remove_checkpoint
 from sigmahat.ensemble.fitting import CostListener, Factory, Workshop, recipe_from, roster
 from sigmahat.ensemble.members import Member
 from sigmahat.ensemble.mixture import mixture
@@ -58,6 +58,7 @@ class Ensemble(Predictor):
         device: torch.device | str | None = None,
         on_progress: CostListener | None = None,
         checkpoint: str | Path | None = None,
+        keep_checkpoint: bool = False,
         **recipe: Any,
     ) -> "Ensemble":
         """Train networks made by `make_model` on `data`.
@@ -66,7 +67,8 @@ class Ensemble(Predictor):
         A member's initial weights and resample follow from (`seed`, `population`, its index).
         Further keywords are `epochs` and the fields of `Recipe`; `l2="auto"` cross-validates λ.
         A heteroscedastic deep ensemble that is given no l2, steps, epochs or schedule tunes itself.
-        After a kill, the same call goes on from the file `checkpoint`.
+        After a kill, the same call goes on from the file `checkpoint`, which is removed at the end
+        unless `keep_checkpoint`.
         """
         family = make_likelihood(likelihood, noise)
         team = roster(members, seed, population, resample, init)
@@ -83,13 +85,14 @@ class Ensemble(Predictor):
         sized = tuning.choose_variance(workshop, settings, len(team), seed) if self_tuning else None
         path = Path(checkpoint) if checkpoint else None
         networks, history = workshop.train(team, settings, on_progress, path)
-        if path:
-            path.unlink(missing_ok=True)
         fitted = cls(networks, team, family, settings, history, family.needs_noise)
         if sized:
             fitted.variance_scale = sized.variance_scale
             fitted.variance_floor = sized.variance_floor
-        return fitted.with_noise_from(workshop.examples)
+        fitted.with_noise_from(workshop.examples)
+        if path and not keep_checkpoint:
+            remove_checkpoint(path)
+        return fitted
 
     @classmethod
     def wrap(

@@ -1,8 +1,7 @@
 """The device that a job runs on, and the clock that times it."""
 
-import platform
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import cycle
 from pathlib import Path
@@ -26,16 +25,18 @@ def claimed_device(compute: Compute) -> Iterator[torch.device]:
             raise ValueError("compute.device is cuda, but torch sees no GPU. Use auto or cpu.")
         yield torch.device("cpu")
         return
-    with first_free(gpus) as index, torch.cuda.device(index), exact_arithmetic():
+    # By identity: each job that Slurm gives a GPU calls its own number 0.
+    names = [str(torch.cuda.get_device_properties(index).uuid) for index in range(gpus)]
+    with first_free(names) as index, torch.cuda.device(index), exact_arithmetic():
         yield torch.device("cuda", index)
 
 
 @contextmanager
-def first_free(count: int) -> Iterator[int]:
-    """Wait for one of this host's `count` slots, and hold it."""
+def first_free(names: Sequence[str]) -> Iterator[int]:
+    """Wait for one of these GPUs, and hold it."""
     _LOCKS.mkdir(parents=True, exist_ok=True)
-    for index in cycle(range(count)):
-        lock = FileLock(_LOCKS / f"{platform.node()}-gpu{index}")
+    for index in cycle(range(len(names))):
+        lock = FileLock(_LOCKS / names[index])
         with suppress(Timeout):
             lock.acquire(timeout=0.1)
             break

@@ -1,7 +1,7 @@
 """Fork a run's local jobs from one process that has their libraries loaded.
 
 Importing torch, Lightning and MLflow takes longer than most jobs. The command that Snakemake starts
-only lends its output to the fork and waits; if the command is killed, so is the fork.
+only lends its output to the fork and waits. If it or the run is killed, so is the fork.
 """
 
 import atexit
@@ -37,7 +37,8 @@ def start() -> None:
             [sys.executable, "-P", "-m", __name__, str(listener.fileno())],
             stdin=subprocess.PIPE,
             pass_fds=[listener.fileno()],
-            env=os.environ | dict.fromkeys(_THREADS, "1"),  # a thread pool would not survive a fork
+            # Neither a thread pool nor CUDA's driver would survive a fork.
+            env=os.environ | dict.fromkeys((*_THREADS, "PYTORCH_NVML_BASED_CUDA_CHECK"), "1"),
         )
         atexit.register(server.terminate)
         os.environ[_ADDRESS] = address
@@ -86,8 +87,7 @@ def _work(connection: socket.socket, arguments: list[str], outputs: list[int]) -
     from sigmahat.pipeline.jobs import run_job
 
     def end_with_the_command() -> None:
-        with suppress(OSError):
-            connection.recv(1)
+        select.select([connection, sys.stdin], [], [])  # the latter closes when the run ends
         os._exit(1)
 
     status = 1

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import nn
 
 from sigmahat.core import storage
-from sigmahat.core.examples import Examples
+from sigmahat.core.examples import Examples, Inputs, row_count, spread_rows
 from sigmahat.core.likelihoods import make_likelihood
 from sigmahat.core.prediction import Prediction
 from sigmahat.data.splits import Splits
@@ -18,9 +18,13 @@ from sigmahat.ensemble.fitting import Workshop, roster
 from sigmahat.ensemble.tuning import choose_recipe
 from sigmahat.evaluate.dropout import with_dropout
 from sigmahat.models.sources import model_factory
+from sigmahat.pipeline.compute import Stopwatch
 from sigmahat.pipeline.config import Study
 from sigmahat.pipeline.plan import Plan, members
 from sigmahat.pipeline.stages import prepare
+
+TIMED_ROWS = 10_000
+Result = TypeVar("Result")
 
 
 def paper_recipe(data: str) -> dict[str, Any]:
@@ -66,6 +70,17 @@ class Materials:
             torch.from_numpy(encoder.target_scale), torch.from_numpy(encoder.target_mean)
         )
 
+    def timed(self, predict: Callable[[Inputs], Result]) -> tuple[Result, dict[str, float]]:
+        """The result for the test set, and the seconds for that and for the training set. The
+        latter is scaled up from a part."""
+        watch, sample = Stopwatch(self.device), spread_rows(self.train.inputs, TIMED_ROWS)
+        predict(spread_rows(sample, 8))  # first calls load parts of torch
+        with watch.phase("predict_train_s"):
+            predict(sample)
+        watch.seconds["predict_train_s"] *= len(self.train) / row_count(sample)
+        with watch.phase("predict_test_s"):
+            return predict(self.test.inputs), watch.seconds
+
     def fit(self, population: str, numbers: range, examples: Examples, **extras: Any) -> Ensemble:
         """Train some members of a population."""
         recipe = dict(self.study.training) | {"l2": self.l2}
@@ -85,6 +100,7 @@ class Materials:
             seed=self.study.seed,
             population=population.removesuffix("_fgsm"),  # the same start as without FGSM
             device=self.device,
+            keep_checkpoint=True,  # until the stage has saved its results
             **settings,
             **extras,
         )
@@ -102,7 +118,7 @@ class Materials:
         return fgsm if isinstance(fgsm, bool) or mismatched else np.divide(fgsm, scale)
 
     def saved(self, plan: Plan, population: str, pack: str) -> Ensemble:
-        stored = storage.read(plan.networks(population, pack) / storage.PREDICTOR_FILE)
+        stored = storage.read(plan.networks(population, pack))
         return Ensemble.restore(stored, self.placed_model)
 
     def first_saved(self, plan: Plan, population: str, size: int) -> Ensemble:

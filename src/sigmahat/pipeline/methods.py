@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from functools import cached_property
+from pathlib import Path
 
 import torch
 
@@ -16,7 +17,7 @@ from sigmahat.evaluate.dropout import MonteCarloDropout
 from sigmahat.evaluate.metrics import scores
 from sigmahat.pipeline.materials import Materials
 from sigmahat.pipeline.plan import Plan
-from sigmahat.pipeline.stages.decompose import fit_delta
+from sigmahat.pipeline.stages.decompose import fit_delta, saved_fit
 from sigmahat.pipeline.stages.fit_hybrid import fit_hybrid
 
 NEED_NO_CALIBRATION = ("ensemble_tuned", "paper", "paper_fgsm")
@@ -65,7 +66,7 @@ class Methods(ABC):
         targets, encoder = self.materials.test.targets, self.materials.splits.encoder
         if not self.study.classifies:
             p = self.materials.in_own_units(p)
-            targets = torch.from_numpy(targets.numpy() * encoder.target_scale + encoder.target_mean)
+            targets = torch.from_numpy(encoder.in_own_units(targets.numpy()))
         return scores(p, targets, predictor.likelihood)
 
     @property
@@ -88,10 +89,7 @@ class StoredMethods(Methods):
 
     @cached_property
     def delta(self) -> Delta:
-        stored = storage.read(self._plan.delta_fit(0) / storage.PREDICTOR_FILE)
-        return Delta.restore(
-            stored, self.population("delta", 1).networks[0], self.study.compute.memory_gb
-        )
+        return saved_fit(self._plan, 0, self.population("delta", 1).networks[0])
 
     @cached_property
     def hybrid(self) -> Hybrid:
@@ -100,6 +98,11 @@ class StoredMethods(Methods):
 
 
 class FreshMethods(Methods):
+    def __init__(self, materials: Materials, checkpoints: Path | None = None) -> None:
+        """`checkpoints` is a folder, for the caller to remove once its results are safe."""
+        super().__init__(materials)
+        self._checkpoints = checkpoints
+
     def _population(self, name: str, size: int) -> Ensemble:
         materials, examples = self.materials, self.materials.train
         if name in NEED_NO_CALIBRATION:  # so they get those rows to train on
@@ -107,7 +110,8 @@ class FreshMethods(Methods):
             examples = Examples(*map(torch.cat, parts))
         elif materials.l2 == "auto":  # chosen once, for all
             materials.l2 = materials.choose_l2()
-        return materials.fit(name, range(size), examples)
+        checkpoint = self._checkpoints and self._checkpoints / f"{name}.npz"
+        return materials.fit(name, range(size), examples, checkpoint=checkpoint)
 
     @cached_property
     def delta(self) -> Delta:

@@ -80,21 +80,20 @@ class Plan(BaseModel):
         """A population with settings of its own has a key of its own."""
         return population if population in self.keys else "train"
 
+    def population_folder(self, population: str, trainer: str | None = None) -> Path:
+        """`trainer` serves where `population` is a wildcard."""
+        return self.stage_folder(trainer or self.trainer(population)) / population
+
     def networks(self, population: str, pack: str) -> Path:
-        """A saved `Ensemble`."""
-        return self.stage_folder(self.trainer(population)) / population / pack
+        """A saved `Ensemble`. No rule declares it, or Snakemake would delete it after a kill."""
+        return self.population_folder(population) / pack / storage.PREDICTOR_FILE
 
     def checkpoint(self, population: str, pack: str) -> Path:
-        """No rule declares it, or Snakemake would delete it when its job fails."""
-        return self.networks(population, pack) / "unfinished.npz"
+        return self.networks(population, pack).with_name("unfinished.npz")
 
-    def statistics(self, population: str, pack: str) -> Path:
-        return self.trained(population, pack)[1]
-
-    def trained(self, population: str, pack: str, trainer: str | None = None) -> list[Path]:
-        """The networks and their statistics. `trainer` serves where `population` is a wildcard."""
-        folder = self.stage_folder(trainer or self.trainer(population)) / population / pack
-        return [folder / storage.PREDICTOR_FILE, folder / "statistics.npz"]
+    def trained(self, population: str, pack: str, trainer: str | None = None) -> Path:
+        """The networks' statistics, written once they are saved."""
+        return self.population_folder(population, trainer) / pack / "statistics.npz"
 
     def member_predictions(self, population: str, pack: str) -> Path:
         return self.stage_folder("predict_members") / f"{population}-{pack}.npz"
@@ -107,10 +106,10 @@ class Plan(BaseModel):
 
     def delta_fit(self, repetition: int) -> Path:
         """A saved `Delta`."""
-        return self.stage_folder("decompose") / str(repetition)
+        return self.stage_folder("decompose") / str(repetition) / storage.PREDICTOR_FILE
 
     def spectra(self, pack: str) -> Path:
-        """Written once all the pack's fits are saved."""
+        """Written once the pack's fits are saved, as far as they are kept."""
         return self.stage_folder("decompose") / f"{pack}.npz"
 
     def delta_predictions(self, pack: str) -> Path:
@@ -133,14 +132,14 @@ class Plan(BaseModel):
 
     @property
     def all_trained(self) -> list[Path]:
-        return [path for each in self.all_packs for path in self.trained(*each)]
+        return [self.trained(*each) for each in self.all_packs]
 
     @property
     def fitted(self) -> list[Path]:
         """What the methods are put together from."""
         first = self.packs["delta"][0]
         used = [(p, k) for p, k in self.all_packs if p != "srwi" and (p != "delta" or k == first)]
-        trained = [path for each in used for path in self.trained(*each)]
+        trained = [self.trained(*each) for each in used]
         return [*trained, self.spectra(first), *self.results("fit_hybrid")]
 
     @property
@@ -181,11 +180,11 @@ class Plan(BaseModel):
             return
         if self.stage_folder("train").exists() and not self.data_checked.exists():
             storage.write_text(self.data_checked, "")
-        for pack in self.packs["delta"]:
-            if not all(
-                (self.delta_fit(i) / storage.PREDICTOR_FILE).exists() for i in members(pack)
-            ):
-                self.spectra(pack).unlink(missing_ok=True)
+        for each in self.all_packs:
+            if not self.networks(*each).exists():
+                self.trained(*each).unlink(missing_ok=True)
+        if not self.delta_fit(0).exists():
+            self.spectra(self.packs["delta"][0]).unlink(missing_ok=True)
 
     def superseded(self) -> list[Path]:
         """The results for other settings, code or data."""

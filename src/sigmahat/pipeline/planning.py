@@ -9,6 +9,7 @@ from sigmahat.data.checksums import checksums
 from sigmahat.models.sources import locate
 from sigmahat.pipeline.code_keys import PACKAGE, code_key, stage_file
 from sigmahat.pipeline.config import Study
+from sigmahat.pipeline.hardware import pack_size
 from sigmahat.pipeline.plan import Plan, digest, members
 from sigmahat.pipeline.sections import SECOND_SETS
 from sigmahat.serving.folder import MANIFEST
@@ -97,7 +98,8 @@ def _plan_comparison(plan: Plan) -> None:
         _add(plan, "reduce", ["predict_members"], study.bootstrap.sizes)
     _add(plan, "decompose", ["train"], estimators, delta.max_rank, delta.sketch)
     _add(plan, "predict_delta", ["decompose"], delta.ranks)
-    _add(plan, "time_delta", ["train"], estimators, study.timing.rank, delta.sketch)
+    timed = "decompose" if study.times_its_own_fit else "train"
+    _add(plan, "time_delta", [timed], estimators, study.timing.rank, delta.sketch)
     if "hybrid" in study.methods:
         _add(plan, "fit_hybrid", ["train"], study.ensemble.members, delta.max_rank)
     if study.unfamiliar in SECOND_SETS:
@@ -145,16 +147,12 @@ def _plan_benchmark(plan: Plan) -> None:
 
 def _packs(plan: Plan, population: str, size: int) -> list[str]:
     """Keep the packs that are begun, whatever their size, and fill the gaps with new ones."""
-    compute = plan.study.compute
-    most = min(compute.pack_size, compute.delta_pack_size if population == "delta" else size)
-    if population == "ensemble_tuned":  # its members are tuned together
-        most = size
+    most = pack_size(plan.study, population)
 
     def begun(pack: str) -> bool:
-        trained = all(map(Path.exists, plan.trained(population, pack)))
-        return trained or plan.checkpoint(population, pack).exists()
+        return any(plan.networks(population, pack).parent.glob("[!.]*"))
 
-    names = sorted(path.name for path in plan.networks(population, "").glob("*"))
+    names = sorted(path.name for path in plan.population_folder(population).glob("*"))
     kept = {members(n).start: n for n in names if re.fullmatch(r"\d+-\d+", n) and begun(n)}
     packs, first = [], 0
     while first < size:

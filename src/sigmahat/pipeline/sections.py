@@ -3,7 +3,14 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from sigmahat.core.choices import require_choice
 from sigmahat.delta.estimators import ESTIMATORS
@@ -215,10 +222,14 @@ class Timing(Section):
 class Compute(Section):
     """None of these is a reason to compute a result again."""
 
-    device: str = Field(default="auto", description="`auto`, `cpu` or `cuda`")
+    device: str = Field(
+        default="auto", description="`auto`, `cpu` or `cuda`. Only `cuda` asks a cluster for GPUs"
+    )
     threads: PositiveInt = Field(default=1, description="Per job")
-    pack_size: PositiveInt = Field(
-        default=10, description="Networks per training job; 1 gives a job each"
+    pack_size: PositiveInt | None = Field(
+        default=None,
+        description="Networks per training job; 1 gives a job each. By default up to 50 on a GPU, "
+        "and on a CPU 50 for `mlp`, 5 for `lenet` and 10 for your own model",
     )
     delta_pack_size: PositiveInt = Field(
         default=4, description="The most Delta networks per job, for training and for decomposition"
@@ -227,6 +238,11 @@ class Compute(Section):
         default=None,
         description="Per decomposition job; 4, or half a GPU's free memory. Lower `--cores` if "
         "that many don't fit at once",
+    )
+    fits_gb: NonNegativeFloat = Field(
+        default=2,
+        description="Disk for the Delta networks' decompositions. The first is always kept; one "
+        "that is not is made again when `delta.ranks` changes",
     )
 
     @field_validator("device")

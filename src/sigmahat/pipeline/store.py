@@ -12,6 +12,7 @@ FOLDER = Path("mlflow-store")
 DATABASE = FOLDER / "mlflow.db"
 ARTIFACTS = FOLDER / "artifacts"
 _RECEIPTS = FOLDER / "receipts"
+_ON_A_NODE = "SIGMAHAT_ON_A_NODE"
 _PATH_COLUMNS = {
     "experiments": "artifact_location",
     "runs": "artifact_uri",
@@ -27,6 +28,15 @@ def sqlite_uri(path: Path = DATABASE) -> str:
 def other_uri() -> str | None:
     """The tracking server, if the local store is not the one in use."""
     return os.environ.get("MLFLOW_TRACKING_URI") or None
+
+
+def keep_to_this_host() -> None:
+    """SQLite is not safe across hosts, so jobs on a cluster's nodes leave it to `track`."""
+    os.environ[_ON_A_NODE] = "1"
+
+
+def is_out_of_reach() -> bool:
+    return _ON_A_NODE in os.environ and not other_uri()
 
 
 def quiet_environment() -> None:

@@ -14,7 +14,7 @@ Row = dict[str, Any]
 def trained_networks(plan: Plan) -> pd.DataFrame:
     rows = []
     for population, pack in plan.all_packs:
-        header, columns = storage.read(plan.statistics(population, pack))
+        header, columns = storage.read(plan.trained(population, pack))
         for position, index in plan.members_used(population, pack):
             values = {name: column[position] for name, column in columns.items()}
             rows.append(
@@ -53,8 +53,6 @@ def _rows(plan: Plan, networks: pd.DataFrame) -> Iterator[Row]:
         }
     header = storage.read_header(plan.result("assess"))
     for method, seconds in header["seconds"].items():
-        if method == "bootstrap" or method.startswith("delta_"):
-            continue
         population = "ensemble" if method == "hybrid" else method
         own = first if method == "network" else networks[networks.population == population]
         row = {"method": method, "networks": len(own), "initial_s": own.train_s.sum(), **seconds}

@@ -37,7 +37,7 @@ class Tracker:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._study = plan, plan.study
         self._key = f"{plan.study.name}/{plan.keys.get('train') or plan.keys['summarise']}"
-        self._logged_steps: dict[str, int] = {}
+        self._logged_steps: dict[str, set[int]] = {}
         store.FOLDER.mkdir(exist_ok=True)
         # Parallel jobs would race to create the schema, the experiment and the parent run.
         with FileLock(store.FOLDER / "lock"):
@@ -105,8 +105,8 @@ class Tracker:
         run_id, now = run.info.run_id, int(time.time() * 1000)
         if run_id not in self._logged_steps:
             known = "loss" in run.data.metrics and self._client.get_metric_history(run_id, "loss")
-            self._logged_steps[run_id] = max((point.step for point in known or ()), default=0)
-        fresh = [step for step in curve if step > self._logged_steps[run_id]]
+            self._logged_steps[run_id] = {point.step for point in known or ()}
+        fresh = [step for step in curve if step not in self._logged_steps[run_id]]
         metrics = [Metric("loss", curve[step], now, step) for step in fresh]
         changed = {
             name: value for name, value in final.items() if run.data.metrics.get(name) != value
@@ -114,7 +114,7 @@ class Tracker:
         metrics += [Metric(name, value, now, 0) for name, value in changed.items()]
         if metrics:
             self._client.log_batch(run_id, metrics)
-        self._logged_steps[run_id] = max([self._logged_steps[run_id], *fresh])
+        self._logged_steps[run_id].update(fresh)
 
     def set_status(self, run: Run, status: str) -> None:
         if status == "RUNNING":
@@ -128,7 +128,8 @@ class Tracker:
         pending = [(at, run) for at, run in enumerate(runs) if retrained or not self._is_whole(run)]
         if not pending:
             return
-        networks, statistics = map(storage.read, self._plan.trained(population, pack))
+        networks = storage.read(self._plan.networks(population, pack))
+        statistics = storage.read(self._plan.trained(population, pack))
         history = networks.group("history")
         for position, run in pending:
             costs = [row[position] for row in history["costs"].tolist()]
@@ -189,7 +190,7 @@ class _LivePack:
     def __init__(self, plan: Plan, population: str, pack: str) -> None:
         self._population, self._pack = population, pack
         self._curves: dict[int, list[float]] = {}
-        self._failed, self._updated = False, time.monotonic()
+        self._failed, self._updated = store.is_out_of_reach(), time.monotonic()
         self._attempt(lambda: self._open(plan))
 
     def _attempt(self, action: Callable[[], None]) -> None:

@@ -13,12 +13,12 @@ from sigmahat.core.examples import spread_rows, tensors_in
 from sigmahat.core.prediction import Prediction, Predictor
 from sigmahat.evaluate import metrics
 from sigmahat.evaluate.shifts import shifted
-from sigmahat.pipeline.compute import Stopwatch, claimed_device, describe
+from sigmahat.pipeline.compute import claimed_device, describe
 from sigmahat.pipeline.materials import Materials
 from sigmahat.pipeline.methods import Methods, StoredMethods
 from sigmahat.pipeline.plan import Plan
 
-SHIFTED_ROWS, TIMED_ROWS, EXTREMES = 300, 3000, 12
+SHIFTED_ROWS, EXTREMES = 300, 12
 Point = tuple[str, str, float, float]
 """Curve, method, x, y."""
 
@@ -31,14 +31,18 @@ def run(plan: Plan) -> None:
         materials = Materials.of(plan, device)
         methods, test = StoredMethods(plan, materials), materials.test
         others = [storage.read(path).arrays["inputs"] for path in plan.results("second_set")]
+        shifts = list(shifted(*tensors_in(spread_rows(test.inputs, SHIFTED_ROWS))))
         for name in study.methods:
             predictor = methods[name]
-            p, found["seconds"][name] = _timed_prediction(predictor, materials)
+            if name == "bootstrap" or name.startswith("delta_"):  # timed in their own stages
+                p = predictor.predict(test.inputs)
+            else:
+                p, found["seconds"][name] = materials.timed(predictor.predict)
             found["quality"][name] = _scores(methods, predictor, p)
             for inputs in others:
                 pair = p, predictor.predict(inputs)
                 found["quality"][name] |= metrics.unfamiliarity(*pair, predictor.likelihood)
-            found["curves"] += _curves(name, predictor, p, materials)
+            found["curves"] += _curves(name, predictor, p, materials, shifts)
             arrays |= {f"std/{name}": p.epistemic_std, f"max_error/{name}": p.error.max()}
             if study.classifies and name == f"delta_{study.delta.estimators[0]}":
                 arrays |= _extremes(p, test.inputs, test.targets)
@@ -54,19 +58,6 @@ def run(plan: Plan) -> None:
     storage.write(plan.result("assess"), plan.header("assess") | found, stored)
 
 
-def _timed_prediction(
-    predictor: Predictor, materials: Materials
-) -> tuple[Prediction, dict[str, float]]:
-    """The time for the training set is scaled up from a part of it."""
-    watch, sample = Stopwatch(materials.device), spread_rows(materials.train.inputs, TIMED_ROWS)
-    predictor.predict(spread_rows(sample, 8))  # first calls load parts of torch
-    with watch.phase("predict_train_s"):
-        predictor.predict(sample)
-    watch.seconds["predict_train_s"] *= len(materials.train) / len(sample)
-    with watch.phase("predict_test_s"):
-        return predictor.predict(materials.test.inputs), watch.seconds
-
-
 def _scores(methods: Methods, predictor: Predictor, p: Prediction) -> dict[str, float]:
     scores = methods.test_scores(p, predictor)
     if methods.can_calibrate:
@@ -80,11 +71,10 @@ def _scores(methods: Methods, predictor: Predictor, p: Prediction) -> dict[str, 
 
 
 def _curves(
-    name: str, predictor: Predictor, p: Prediction, materials: Materials
+    name: str, predictor: Predictor, p: Prediction, materials: Materials, cases: list[Any]
 ) -> Iterator[Point]:
     for curve, (xs, ys) in metrics.curves(p, materials.test.targets, predictor.likelihood).items():
         yield from ((curve, name, float(x), float(y)) for x, y in zip(xs, ys, strict=True))
-    cases = list(shifted(*tensors_in(spread_rows(materials.test.inputs, SHIFTED_ROWS))))
     if cases and p.epistemic_std.any():
         moved = materials.in_own_units(predictor.predict(torch.cat([case[2] for case in cases])))
         for (kind, size, _), score in zip(cases, moved.score.chunk(len(cases)), strict=True):
@@ -127,7 +117,7 @@ def _bands(methods: Methods) -> dict[str, Any]:
     arrays = {
         "x": grid,
         "train_x": np.asarray(train.inputs) * encoder.feature_scale + encoder.feature_mean,
-        "train_y": train.targets.numpy() * encoder.target_scale + encoder.target_mean,
+        "train_y": encoder.in_own_units(train.targets.numpy()),
     }
     for name in methods.study.methods:
         p = materials.in_own_units(methods[name].predict(encoder.inputs(grid)))

@@ -1,13 +1,16 @@
-"""Fit the Delta method to each network of a pack, once, at the largest K."""
+"""Fit the Delta method to a pack's networks, once, at the largest K, and keep the fits."""
 
 from collections.abc import Sequence
 
 from torch import nn
 
 from sigmahat.core import storage
-from sigmahat.core.examples import Examples
+from sigmahat.core.examples import Examples, spread_rows
+from sigmahat.core.network import trainable
 from sigmahat.delta.delta import Delta
-from sigmahat.pipeline.compute import claimed_device
+from sigmahat.delta.estimators import ESTIMATORS
+from sigmahat.pipeline.compute import Stopwatch, claimed_device, describe
+from sigmahat.pipeline.config import Study
 from sigmahat.pipeline.materials import Materials
 from sigmahat.pipeline.plan import Plan, members
 
@@ -32,15 +35,41 @@ def fit_delta(
     )
 
 
+def full_fit(materials: Materials, network: nn.Module) -> Delta:
+    settings = materials.study.delta
+    return fit_delta(materials, network, sorted(settings.estimators), settings.max_rank)
+
+
+def saved_fit(plan: Plan, repetition: int, network: nn.Module) -> Delta:
+    stored = storage.read(plan.delta_fit(repetition))
+    return Delta.restore(stored, network, plan.study.compute.memory_gb)
+
+
+def warm_up(materials: Materials, network: nn.Module) -> None:
+    """torch loads parts of itself on first use, which is no cost of the method."""
+    few = Examples(*spread_rows((materials.train.inputs, materials.train.targets), 8))
+    fit_delta(materials, network, ["opg"], 1, few).predict(few.inputs)
+
+
+def fits_kept(study: Study, network: nn.Module) -> int:
+    """As many as the disk budget holds even if no unit is dead, and always the first."""
+    matrices = {matrix for name in study.delta.estimators for matrix in ESTIMATORS[name]}
+    size = sum(weight.nbytes for weight in trainable(network).values())
+    return max(1, int(study.compute.fits_gb * 1e9 / (len(matrices) * study.delta.max_rank * size)))
+
+
 def run(plan: Plan, pack: str) -> None:
-    study = plan.study
-    with claimed_device(study.compute) as device:
+    with claimed_device(plan.study.compute) as device:
         materials = Materials.of(plan, device)
         networks = materials.saved(plan, "delta", pack).networks
         for repetition, network in zip(members(pack), networks, strict=True):
-            if (plan.delta_fit(repetition) / storage.PREDICTOR_FILE).exists():
-                continue  # finished before this job was interrupted
-            estimators = sorted(study.delta.estimators)
-            delta = fit_delta(materials, network, estimators, study.delta.max_rank)
-            delta.save(plan.delta_fit(repetition))
+            path, watch = plan.delta_fit(repetition), Stopwatch(device)
+            if path.exists() or repetition >= fits_kept(plan.study, network):
+                continue  # done before this job was interrupted, or left to predict_delta
+            if not repetition:
+                warm_up(materials, network)
+            with watch.phase("initial_s"):
+                delta = full_fit(materials, network)
+            header, arrays = delta.stored()
+            storage.write(path, header | watch.seconds | {"device": describe(device)}, arrays)
     storage.write(plan.spectra(pack), plan.header("decompose"), {})

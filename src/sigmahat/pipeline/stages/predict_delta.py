@@ -2,30 +2,48 @@
 
 from itertools import product
 
+from torch import nn
+
 from sigmahat.core import storage
-from sigmahat.delta.delta import Delta
+from sigmahat.core.storage import Array
 from sigmahat.delta.estimators import ESTIMATORS
 from sigmahat.pipeline.compute import claimed_device
 from sigmahat.pipeline.materials import Materials
 from sigmahat.pipeline.plan import Plan, members
+from sigmahat.pipeline.stages.decompose import full_fit, saved_fit
 
 
 def run(plan: Plan, pack: str) -> None:
-    settings, arrays = plan.study.delta, {}
-    cases = list(product(settings.estimators, settings.ranks))
+    path, partial = plan.delta_predictions(pack), plan.delta_predictions(f"{pack}-unfinished")
+    arrays = storage.read(partial).arrays if partial.exists() else {}
     with claimed_device(plan.study.compute) as device:
         materials = Materials.of(plan, device)
         networks = materials.saved(plan, "delta", pack).networks
         for repetition, network in zip(members(pack), networks, strict=True):
-            saved = storage.read(plan.delta_fit(repetition) / storage.PREDICTOR_FILE)
-            delta = Delta.restore(saved, network, plan.study.compute.memory_gb)
-            variants = [delta.using(estimator=estimator, rank=rank) for estimator, rank in cases]
-            predictions = delta.predict_each(variants, materials.test.inputs)
-            for (estimator, rank), prediction in zip(cases, predictions, strict=True):
-                arrays[f"{repetition}/std/{estimator}/{rank}"] = prediction.epistemic_std
-                arrays[f"{repetition}/max_error/{estimator}/{rank}"] = prediction.error.max()
-            for estimator in settings.estimators:
-                eigenvalues = delta.using(estimator=estimator).eigenvalues
-                arrays[f"{repetition}/eigenvalues/{ESTIMATORS[estimator][0]}"] = eigenvalues
-    stored = {name: tensor.numpy() for name, tensor in arrays.items()}
-    storage.write(plan.delta_predictions(pack), plan.header("predict_delta"), stored)
+            if not any(name.startswith(f"{repetition}/") for name in arrays):
+                found = _predictions(plan, materials, repetition, network)
+                arrays |= {f"{repetition}/{name}": values for name, values in found.items()}
+                if not plan.delta_fit(repetition).exists():  # a kill would cost that fit again
+                    storage.write(partial, {}, arrays)
+    storage.write(path, plan.header("predict_delta"), arrays)
+    partial.unlink(missing_ok=True)
+
+
+def _predictions(
+    plan: Plan, materials: Materials, repetition: int, network: nn.Module
+) -> dict[str, Array]:
+    settings, found = plan.study.delta, {}
+    if plan.delta_fit(repetition).exists():
+        delta = saved_fit(plan, repetition, network)
+    else:
+        delta = full_fit(materials, network)
+    cases = list(product(settings.estimators, settings.ranks))
+    variants = [delta.using(estimator=estimator, rank=rank) for estimator, rank in cases]
+    predictions = delta.predict_each(variants, materials.test.inputs)
+    for (estimator, rank), prediction in zip(cases, predictions, strict=True):
+        found[f"std/{estimator}/{rank}"] = prediction.epistemic_std
+        found[f"max_error/{estimator}/{rank}"] = prediction.error.max()
+    for estimator in settings.estimators:
+        eigenvalues = delta.using(estimator=estimator).eigenvalues
+        found[f"eigenvalues/{ESTIMATORS[estimator][0]}"] = eigenvalues
+    return {name: tensor.numpy() for name, tensor in found.items()}

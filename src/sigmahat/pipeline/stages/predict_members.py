@@ -1,26 +1,28 @@
 """Each bootstrap replicate's predictions on the test set."""
 
 import torch
+from torch import Tensor
 
 from sigmahat.core import storage
-from sigmahat.pipeline.compute import Stopwatch, claimed_device, describe
+from sigmahat.core.examples import Inputs
+from sigmahat.pipeline.compute import claimed_device, describe
 from sigmahat.pipeline.materials import Materials
 from sigmahat.pipeline.plan import Plan
 
 
 def run(plan: Plan, population: str, pack: str) -> None:
     with claimed_device(plan.study.compute) as device:
-        materials, watch = Materials.of(plan, device), Stopwatch(device)
-        ensemble, test = materials.saved(plan, population, pack), materials.test.inputs
-        mean = ensemble.likelihood.mean
-        with watch.phase("predict_test_s"):
-            means = torch.stack([mean(raw) for raw in ensemble.member_outputs(test)])
-        if population == "drwi":  # the timing table alone needs the training set
-            train = materials.train.inputs
-            with watch.phase("predict_train_s"):
-                for raw in ensemble.member_outputs(train):
-                    mean(raw)
-        per_member = {name: total / len(means) for name, total in watch.seconds.items()}
+        materials = Materials.of(plan, device)
+        ensemble = materials.saved(plan, population, pack)
+
+        def means_for(inputs: Inputs) -> Tensor:
+            mean = ensemble.likelihood.mean
+            return torch.stack([mean(raw).float() for raw in ensemble.member_outputs(inputs)])
+
+        if population == "drwi":  # the timing table has no other
+            means, seconds = materials.timed(means_for)
+        else:
+            means, seconds = means_for(materials.test.inputs), {}
+        per_member = {name: total / len(means) for name, total in seconds.items()}
         header = plan.header("predict_members") | {"device": describe(device), **per_member}
-    arrays = {"means": means.float().numpy()}
-    storage.write(plan.member_predictions(population, pack), header, arrays)
+    storage.write(plan.member_predictions(population, pack), header, {"means": means.numpy()})

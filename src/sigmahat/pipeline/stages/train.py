@@ -12,7 +12,9 @@ from sigmahat.core.likelihoods import Gaussian, Likelihood
 from sigmahat.core.network import outputs_for
 from sigmahat.core.objective import measure_objective
 from sigmahat.core.storage import Array
+from sigmahat.ensemble.checkpoint import remove_checkpoint
 from sigmahat.ensemble.ensemble import Ensemble
+from sigmahat.ensemble.fitting import CostListener
 from sigmahat.models.weights import load_weights
 from sigmahat.pipeline.compute import Stopwatch, claimed_device, describe
 from sigmahat.pipeline.materials import Materials
@@ -21,40 +23,53 @@ from sigmahat.pipeline.tracking import live_pack
 
 
 def run(plan: Plan, population: str, pack: str) -> None:
+    path = plan.networks(population, pack)
+    # The device is given up before the results are logged.
     with (
-        claimed_device(plan.study.compute) as device,
         live_pack(plan, population, pack) as log_costs,
+        claimed_device(plan.study.compute) as device,
     ):
-        materials, watch = Materials.of(plan, device), Stopwatch(device)
-        examples, checkpoint = materials.train, plan.checkpoint(population, pack)
-        trained_steps = []
-
-        def on_progress(step: int, costs: list[float]) -> None:
-            trained_steps.append(step)
-            with watch.phase("tracking"):
-                log_costs(step, costs)
-
-        with watch.phase("fit"):
-            if weights := plan.study.model.weights:
-                ensemble = _adopted(materials, Path(weights))
-            else:
-                extras = {"on_progress": on_progress, "checkpoint": checkpoint}
-                ensemble = materials.fit(population, members(pack), examples, **extras)
-        ensemble.save(plan.networks(population, pack))
-        seconds = (watch.seconds["fit"] - watch.seconds.get("tracking", 0)) / len(ensemble)
-        # A resumed job is charged for the steps that it inherited, at its own pace.
-        seconds *= len(ensemble.history) / max(1, len(trained_steps))
+        materials = Materials.of(plan, device)
+        if not path.exists():  # else this job was interrupted after training
+            _train(plan, materials, population, pack, log_costs)
+        remove_checkpoint(plan.checkpoint(population, pack))
+        ensemble, cost = materials.saved(plan, population, pack), storage.read_header(path)
         rows = [
-            _statistics(ensemble, position, materials) | {"train_s": seconds}
+            _statistics(ensemble, position, materials) | {"train_s": cost["train_s"]}
             for position in range(len(ensemble.members))
         ]
         header = plan.header("train") | {
-            "device": describe(device),
+            "device": cost["device"],
             "weights": sum(weight.numel() for weight in ensemble.networks[0].parameters()),
-            "examples": {"train": len(examples), "test": len(materials.test)},
+            "examples": {"train": len(materials.train), "test": len(materials.test)},
         }
         columns = {name: np.array([row[name] for row in rows]) for name in rows[0]}
-        storage.write(plan.statistics(population, pack), header, columns)
+        storage.write(plan.trained(population, pack), header, columns)
+
+
+def _train(
+    plan: Plan, materials: Materials, population: str, pack: str, log_costs: CostListener
+) -> None:
+    watch, trained_steps = Stopwatch(materials.device), []
+
+    def on_progress(step: int, costs: list[float]) -> None:
+        trained_steps.append(step)
+        with watch.phase("tracking"):
+            log_costs(step, costs)
+
+    examples = materials.train
+    with watch.phase("fit"):
+        if weights := plan.study.model.weights:
+            ensemble = _adopted(materials, Path(weights))
+        else:
+            extras = {"on_progress": on_progress, "checkpoint": plan.checkpoint(population, pack)}
+            ensemble = materials.fit(population, members(pack), examples, **extras)
+    seconds = (watch.seconds["fit"] - watch.seconds.get("tracking", 0)) / len(ensemble)
+    # A resumed job is charged for the steps that it inherited, at its own pace.
+    seconds *= len(ensemble.history) / max(1, len(trained_steps))
+    header, arrays = ensemble.stored()
+    cost = {"train_s": seconds, "device": describe(materials.device)}
+    storage.write(plan.networks(population, pack), header | cost, arrays)
 
 
 def _adopted(materials: Materials, weights: Path) -> Ensemble:

@@ -29,6 +29,6 @@ def run(plan: Plan, trial: str) -> None:
                 p = methods.calibration(predictor).apply(p, predictor.likelihood)
             quality[method] = methods.test_scores(p, predictor)
     if splits.truth is not None:
-        arrays["truth"] = splits.truth * splits.encoder.target_scale + splits.encoder.target_mean
+        arrays["truth"] = splits.encoder.in_own_units(splits.truth)
     header = {"study": study.model_dump(), "repeat": repeat, "quality": quality}
     storage.write(plan.trial(trial), header, arrays)

@@ -1,6 +1,7 @@
 """Train every method without some classes, and see whether it doubts their test inputs."""
 
 import math
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -18,6 +19,7 @@ from sigmahat.pipeline.plan import Plan
 def run(plan: Plan) -> None:
     study, quality = plan.study.model_copy(deep=True), {}
     study.timing.replicates = study.bootstrap.few
+    checkpoints = plan.stage_folder("withhold") / "unfinished"
     with claimed_device(study.compute) as device:
         whole = Materials.of(plan, device)
         splits, test = whole.splits, whole.test
@@ -27,7 +29,7 @@ def run(plan: Plan) -> None:
         kept, unknown = ~np.isin(splits.y_train, withheld), np.isin(splits.y_test, withheld)
         if len(present) > 2 and 0 < unknown.sum() < len(unknown):
             fewer = replace(splits, x_train=splits.x_train[kept], y_train=splits.y_train[kept])
-            methods = FreshMethods(Materials(study, fewer, device, whole.l2))
+            methods = FreshMethods(Materials(study, fewer, device, whole.l2), checkpoints)
             halves = [torch.from_numpy(np.flatnonzero(side)) for side in (~unknown, unknown)]
             for name in study.methods:
                 predictor = methods[name]
@@ -36,3 +38,4 @@ def run(plan: Plan) -> None:
     classes = [splits.encoder.class_names[number] for number in withheld] if quality else []
     header = plan.header("withhold") | {"quality": quality, "classes": classes}
     storage.write(plan.result("withhold"), header, {})
+    shutil.rmtree(checkpoints, ignore_errors=True)

@@ -19,7 +19,7 @@ def run(plan: Plan) -> None:
         storage.write_text(plan.report, benchmark_page(settings, tables, figures))
         return
     del settings["benchmark"]
-    trained = storage.read_header(plan.statistics(*plan.all_packs[0]))
+    trained = storage.read_header(plan.trained(*plan.all_packs[0]))
     facts = storage.read_header(plan.result("assess")) | trained["examples"]
     withheld = [
         name for path in plan.results("withhold") for name in storage.read_header(path)["classes"]
