@@ -3,6 +3,7 @@
 import gc
 import shutil
 import sys
+import time
 import traceback
 from importlib import import_module
 from pathlib import Path
@@ -33,7 +34,9 @@ def run_job(plan_file: str, stage: str, wildcards: str = "") -> int:
             )
         if stage in STAMPED:
             shutil.rmtree(plan.stamp(stage).parent, ignore_errors=True)
-        load_stage(stage).run(plan, **arguments)
+        module, start = load_stage(stage), time.perf_counter()
+        module.run(plan, **arguments)
+        print(f"{stage} took {time.perf_counter() - start:.2f} s", file=sys.stderr)
         if stage in STAMPED:
             storage.write_text(plan.stamp(stage), "")
     except (ValueError, OSError, MemoryError, FloatingPointError) as error:

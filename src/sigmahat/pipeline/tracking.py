@@ -191,15 +191,18 @@ class _LivePack:
         self._population, self._pack = population, pack
         self._curves: dict[int, list[float]] = {}
         self._failed, self._updated = store.is_out_of_reach(), time.monotonic()
+        self._seconds = 0.0
         self._attempt(lambda: self._open(plan))
 
     def _attempt(self, action: Callable[[], None]) -> None:
+        start = time.perf_counter()
         try:
             if not self._failed:
                 action()
         except Exception as error:  # each kind of store has its own errors
             self._failed = True
             print(f"MLflow failed; training goes on, to be logged later: {error}", file=sys.stderr)
+        self._seconds += time.perf_counter() - start
 
     def _open(self, plan: Plan) -> None:
         self._tracker = Tracker(plan)
@@ -221,6 +224,7 @@ class _LivePack:
 
     def finish(self) -> None:
         self._attempt(lambda: self._tracker.complete_pack(self._population, self._pack, True))
+        print(f"MLflow took {self._seconds:.2f} s", file=sys.stderr)
 
     def fail(self) -> None:
         def mark() -> None:
