@@ -14,10 +14,10 @@ test-slurm: install
 	unshare --net --mount $(BIN)/pytest -m slurm tests/test_slurm.py $(ARGS)
 
 # For a GPU host's own Python, with torch, Lightning, pytest and hypothesis. Downloads nothing.
-gpu: export PYTHONPATH := src
+gpu: export PYTHONPATH := src:$(PYTHONPATH)
 gpu:
 	$(PYTHON) -c 'import torch; print(torch.cuda.get_device_name())'
-	$(PYTHON) -m pytest -q tests/core tests/delta tests/ensemble -k 'gpu or cuda'
+	$(PYTHON) -m pytest -q tests/ensemble/test_gpu_path.py tests/ensemble/test_training.py tests/delta/test_posterior.py
 	$(PYTHON) benchmarks/training.py mnist --device cuda --random-data
 	$(PYTHON) benchmarks/training.py cifar10 --device cuda --random-data
 	$(PYTHON) benchmarks/prediction.py --device cuda

@@ -154,3 +154,18 @@ def test_a_stacked_convolution_is_each_members_own(geometry, members):
     settings = first.stride, first.padding, first.dilation, 1
     expected = torch.cat([layer(batch) for layer, batch in zip(layers, x, strict=True)])
     torch.testing.assert_close(stacked_conv2d(x.flatten(0, 1), weight, bias, *settings), expected)
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x)
+    backward = staticmethod(lambda _, gradient: -gradient)
+
+
+@pytest.mark.parametrize("detour", [Doubled.apply, Reversed.apply])
+def test_a_way_that_no_trial_took_keeps_its_gradient(detour):
+    module = wired(lambda m, x: m.b(m.last(F.max_pool2d(m.a(x), 2))))
+    module.last, x = torch.tanh, torch.randn(4, 1, 8, 8).double()
+    fast = pooling_early(module, x)
+    assert isinstance(fast, EarlyPooling)
+    module.last = detour
+    assert_same(fast, module, x)

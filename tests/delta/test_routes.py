@@ -137,7 +137,7 @@ def test_fast_product_equals_the_plain_one(m, k, n, flip_left, flip_right):
     left = torch.randn(k, m).T if flip_left else torch.randn(m, k + 3)[:, 3:]
     right = torch.randn(n, k).T if flip_right else torch.randn(k, n + 3)[:, 3:]
     before = torch.backends.mkldnn.matmul.fp32_precision
-    with quick_products():
+    with quick_products(torch.device("cpu")):
         products = left @ right, left.expand(2, m, k) @ right.expand(2, k, n)
     for product in products:
         assert (product - left.double() @ right.double()).abs().max() < 1e-3

@@ -4,6 +4,7 @@ with their tensors and numbers frozen stands in for a CUDA graph."""
 import random
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from cases import Wired, mlp, problem, targets
@@ -51,7 +52,10 @@ def recordings(monkeypatch):
     made, real = [], replay.recorder_for
 
     def recorder_for(device):
-        return lambda step: made.append((real(device) or Frozen)(step)) or made[-1]
+        def stand_in(step):
+            return Frozen(step) if replay.repeats_itself(step, device) else None
+
+        return lambda step: made.append((real(device) or stand_in)(step)) or made[-1]
 
     monkeypatch.setattr(replay, "recorder_for", recorder_for)
     monkeypatch.setattr(stack_sizes, "gpu_memory", lambda _: 2**30)
@@ -77,6 +81,11 @@ CASES = {
     "fgsm and clip": (convolutional, images, {"fgsm": 0.1, "clip": 0.1}),
     "batch norm": (lambda: nn.Sequential(nn.BatchNorm2d(2), convolutional()), images, {}),
     "running noise": (partial(mlp, 2), regression("gaussian"), {"likelihood": "gaussian"}),
+    "given noise": (
+        partial(mlp, 2),
+        regression("gaussian"),
+        {"likelihood": "gaussian", "noise": 2},
+    ),
     "beta": (
         partial(mlp, 4),
         regression("heteroscedastic"),
@@ -95,7 +104,7 @@ def test_a_recorded_stack_trains_what_one_network_on_a_cpu_trains(recordings, na
     make, make_data, settings = CASES[name]
     fit = partial(sh.Ensemble.fit, lambda: make().double(), make_data(), **SHORT | settings)
     pack, solo = fit(device=device), fit(device="cpu", members=range(2, 3))
-    assert len(recordings) == 1
+    assert [*map(bool, recordings)] == [True]
     assert device == "cuda" or recordings[0].replays == SHORT["steps"]
     assert relative_error(flat(pack.networks[2]), flat(solo.networks[0])) < 1e-7
     assert pack.history[12][2] == pytest.approx(solo.history[12][0])
@@ -109,7 +118,7 @@ def test_a_recorded_fit_resumes_to_the_same_weights(recordings, monkeypatch, tmp
     with pytest.raises(ZeroDivisionError):
         fit(device=device, on_progress=lambda *_: 1 / 0)
     resumed, unbroken = fit(device=device), fit(device=device)
-    assert len(recordings) == 3
+    assert [*map(bool, recordings)] == [True] * 3
     assert flat(resumed.networks[1]).equal(flat(unbroken.networks[1]))
 
 
@@ -140,6 +149,12 @@ def test_a_count_that_forward_keeps_is_each_members_own():
         return m.body(x) * (m.calls > 1000 or 2)
 
     pair = [Wired(counting, body=mlp(), calls=0) for _ in range(2)]
+    assert stacks.fastest_stacker(pair, torch.randn(5, 4)) is None
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.random])
+def test_a_draw_in_python_is_each_members_own(draw):
+    pair = [Wired(lambda m, x: m.body(x) * (draw() > 1e-9), body=mlp()) for _ in range(2)]
     assert stacks.fastest_stacker(pair, torch.randn(5, 4)) is None
 
 

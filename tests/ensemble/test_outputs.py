@@ -79,3 +79,44 @@ def test_the_member_that_gives_nan_is_named():
     nn.init.constant_(ensemble.networks[2][0].weight, torch.nan)
     with pytest.raises(FloatingPointError, match="Member 2 gives NaN"):
         ensemble.predict(torch.randn(5, 4))
+
+
+def clamped(m, x):
+    return m.body(x).clamp(max=m.most)
+
+
+def test_settings_that_the_first_inputs_did_not_show():
+    ensemble = wrapped(lambda: Wired(clamped, body=nn.Linear(4, 3), most=50.0))
+    x = torch.randn(5, 4).double()
+    assert_like_a_loop(ensemble, x)
+    ensemble.networks[3].most = 49.0
+    assert_like_a_loop(ensemble, 500 * x)
+    for network in ensemble.networks:
+        network.most = 0.0
+    assert_like_a_loop(ensemble, x)
+    assert len(next(output_blocks(ensemble.members, ensemble.networks, x))) == 4
+    ensemble.networks[1].body.register_forward_hook(lambda _, __, outputs: 2 * outputs)
+    assert_like_a_loop(ensemble, x)
+
+
+def test_a_module_that_splits_its_batch():
+    def in_parts(m, x):
+        return torch.cat([m.body(part) for part in x.split(64)])
+
+    def make():
+        return Wired(in_parts, body=mlp()).double()
+
+    x, y = torch.randn(32, 4).double(), torch.randint(3, (32,))
+    settings = {"likelihood": "categorical", "steps": 5, "batch_size": 32, "device": "cpu"}
+    pack, solo = (sh.Ensemble.fit(make, (x, y), members=m, **settings) for m in (4, range(3, 4)))
+    torch.testing.assert_close(pack.networks[3].state_dict(), solo.networks[0].state_dict())
+    assert_like_a_loop(pack, x)
+
+
+def test_a_module_that_expands_inside_gets_small_batches():
+    def pairwise(m, x):
+        return m.head((x[:, None] * x[..., None]).tanh().mean(1))
+
+    ensemble = wrapped(lambda: Wired(pairwise, head=nn.Linear(60, 3)))
+    x = torch.randn(100, 60).double()
+    assert [*map(len, output_blocks(ensemble.members, ensemble.networks, x))] == [2, 2]

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.utils import _pair
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sigmahat.core.convolutions import Pair, bias_by_image, stacked_conv2d
 from sigmahat.core.examples import Inputs, map_inputs, tensors_in
@@ -131,6 +131,10 @@ def _halves(
     return settings == [(2, 2), (2, 2), (0, 0), (1, 1)] and not (ceil_mode or return_indices)
 
 
+class _Unfollowable(Exception):
+    """A stand-in went where its gradient would be lost, such as a custom autograd function."""
+
+
 class _Deferred(Tensor):
     """Stands for a block's result, and is computed by the first operation that needs its values."""
 
@@ -141,7 +145,9 @@ class _Deferred(Tensor):
     @staticmethod
     def __new__(cls: Any, block: _Block) -> "_Deferred":
         shape, like = block.shape, block.weight
-        self: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+        self: Any = Tensor._make_wrapper_subclass(
+            cls, shape, dtype=like.dtype, device=like.device, requires_grad=block.differentiated
+        )
         self.block, self.whole, self.value = block, shape, None
         return self
 
@@ -168,16 +174,21 @@ class _Deferred(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
-        raise TypeError("A convolution's result was used in a way that sigmahat cannot follow.")
+        raise _Unfollowable
 
 
 class _Deferring(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.runs: list[list[bool]] = []
+        self._differentiating = torch.is_grad_enabled()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self._differentiating and not torch.is_grad_enabled():
+            used = (each for each in tree_leaves((args, kwargs)) if isinstance(each, _Deferred))
+            if any(each.block.differentiated for each in used):
+                raise _Unfollowable
         if func in (torch.conv2d, stacked_conv2d) and args:
             block = _Block(func, torch.is_grad_enabled(), [], *args, **kwargs)
             if len(_shape(block.input)) == 4 and not isinstance(block.padding, str):
@@ -194,11 +205,17 @@ class EarlyPooling(nn.Module):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module, self.training = module, module.training
-        self.pays = False
+        self.pays = self._given_up = False
 
     def forward(self, inputs: Inputs, /) -> Tensor:
-        with _Deferring() as mode:
-            outputs = call(self.module, inputs)
+        if self._given_up:
+            return call(self.module, inputs)
+        try:
+            with _Deferring() as mode:
+                outputs = call(self.module, inputs)
+        except _Unfollowable:
+            self.pays, self._given_up = False, True
+            return call(self.module, inputs)
         # A result that is used twice, as by a skip connection, would be computed twice.
         self.pays = any(map(any, mode.runs)) and max(map(len, mode.runs)) == 1
         return outputs

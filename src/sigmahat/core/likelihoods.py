@@ -234,6 +234,8 @@ class Gaussian(Normal):
         return outputs
 
     def noise_variance(self, outputs: Tensor) -> Tensor:
+        if self.noise and len(self.noise) == 1:  # without a copy from the host
+            return outputs.new_full((), self.noise[0]).square().expand_as(outputs)
         return outputs.new_tensor(self.noise or 1.0).square().expand_as(outputs)
 
     def settings(self) -> dict[str, Any]:

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from sigmahat.core.allocator import reuse_freed_memory
-from sigmahat.core.examples import Inputs, map_inputs, row_count, spans, take_rows, tensors_in
+from sigmahat.core.examples import Inputs, map_inputs, row_count, spans, take_rows
 from sigmahat.core.modes import evaluating
 
 EVALUATION_BATCH = 256
-_CACHED_FLOATS, _MOST_ROWS = 2**18, 4096
 
 
 def call(module: nn.Module, inputs: Inputs, state: dict[str, Tensor] | None = None) -> Tensor:
@@ -65,21 +64,11 @@ def placed(inputs: Inputs, module: nn.Module) -> Inputs:
     return map_inputs(place, inputs)
 
 
-def rows_at_once(module: nn.Module, inputs: Inputs) -> int:
-    """For a table through dense layers, as many as stay in the cache."""
-    tensors = [*tensors_in(inputs), *module.parameters()]
-    if any(tensor.ndim > 2 for tensor in tensors) or not tensors[0].is_floating_point():
-        return EVALUATION_BATCH
-    widest = max(max(weight.shape, default=1) for weight in module.parameters())
-    return min(max(EVALUATION_BATCH, _CACHED_FLOATS // widest), _MOST_ROWS)
-
-
 @torch.no_grad()
-def outputs_for(module: nn.Module, inputs: Inputs) -> Tensor:
+def outputs_for(module: nn.Module, inputs: Inputs, batch_size: int = EVALUATION_BATCH) -> Tensor:
     """Raw outputs for any number of inputs, in evaluation mode, on the CPU."""
     with evaluating(module):
-        parts = spans(row_count(inputs), rows_at_once(module, inputs))
-        batches = (take_rows(inputs, rows) for rows in parts)
+        batches = (take_rows(inputs, rows) for rows in spans(row_count(inputs), batch_size))
         return torch.cat([call(module, placed(batch, module)) for batch in batches]).cpu()
 
 

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 
-def quick_products() -> AbstractContextManager[None]:
+def quick_products(device: torch.device) -> AbstractContextManager[None]:
     """Send float32 products on the CPU to oneDNN, which is twice as fast as MKL on AMD processors.
 
     torch does so only when it is allowed to round to bfloat16. oneDNN takes that liberty only on
     processors with AMX, so on the others the products stay true float32.
     """
-    return _through_onednn() if _onednn_is_exact() else nullcontext()
+    return _through_onednn() if device.type == "cpu" and _onednn_is_exact() else nullcontext()
 
 
 @contextmanager

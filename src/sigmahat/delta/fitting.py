@@ -93,7 +93,7 @@ def fit_covariance(
     if likelihood.needs_noise:
         means = outputs_for(derivatives.module, examples.inputs)
         problem = replace(problem, likelihood=Gaussian.from_residuals(means, examples.targets))
-    with quick_products():
+    with quick_products(derivatives.device):
         room = budget.for_matrix(len(request.matrices)).for_kept_rows
         uses_gradients = not {"opg", "scatter"}.isdisjoint(request.matrices)
         gradients = survey_gradients(problem, room if uses_gradients else 0)

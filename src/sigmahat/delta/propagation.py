@@ -92,7 +92,7 @@ def deviations(
     row_bytes = 6 * sum(each.shape[1] for each in vectors.values()) * dtype.itemsize
     outputs = torch.empty(count, derivatives.width, dtype=torch.float64)
     stds = torch.empty(len(covariances), 3, count, len(quantity.columns), dtype=derivatives.dtype)
-    with quick_products():
+    with quick_products(derivatives.device):
         for chunk in jacobian_chunks(derivatives, inputs, quantity, row_bytes, room):
             seen, order = chunk.project(vectors, dtype)
             unscaled = torch.stack([covariance.deviations(seen) for covariance in covariances])
@@ -109,7 +109,7 @@ def joint_covariance(
     """F Σ Fᵀ as [n, columns, n, columns], on the CPU."""
     shape = (row_count(inputs), len(quantity.columns))
     roots = covariance.inverted.vectors.new_empty(*shape, derivatives.size)
-    with quick_products():
+    with quick_products(derivatives.device):
         for chunk in jacobian_chunks(derivatives, inputs, quantity, 24 * derivatives.size, room):
             rows = chunk.pullback(chunk.directions).dense().flatten(0, 1)
             root = covariance.root(rows).unflatten(0, chunk.scales.shape) * chunk.scales[..., None]

@@ -166,9 +166,8 @@ class Stacked(Group):
             return None
         before = {name: tensor.clone() for name, tensor in self.snapshot().items()}
         self._rate.zero_()
-        recorded = (
-            record(self._step) if replay.repeats_itself(self._step, self.task.device) else None
-        )
+        recorded = record(self._step)
+        self.optimizer.zero_grad()  # a trial may have been broken off
         # Undo the trial steps in place. For Adam and the noise, zero is the state before any.
         for name, tensor in self.snapshot().items():
             tensor.copy_(before.get(name, tensor.new_zeros(())))

@@ -2,49 +2,110 @@
 
 import threading
 import warnings
-import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
-from typing import NamedTuple
+from contextlib import nullcontext, suppress
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from sigmahat.core.dead_units import streamlined
-from sigmahat.core.examples import Inputs, map_inputs, probe_of, row_count, spans
-from sigmahat.core.modes import differentiating, evaluating, exact_arithmetic
-from sigmahat.core.network import outputs_for, placed, rows_at_once
+from sigmahat.core.examples import Inputs, map_inputs, probe_of, row_count, spans, tensors_in
+from sigmahat.core.modes import differentiating, exact_arithmetic
+from sigmahat.core.network import EVALUATION_BATCH, duplicate, outputs_for, placed
 from sigmahat.core.quick_products import quick_products
 from sigmahat.ensemble import stack_sizes, stacks
+from sigmahat.ensemble.likeness import alike, is_comparable
 from sigmahat.ensemble.members import Member
 
 _MANY_ROWS = 16  # for fewer, the quick products take longer to set up than they save
+_CACHED_FLOATS, _MOST_ROWS = 2**18, 4096
 
 
-class _Proven(NamedTuple):
-    networks: list[weakref.ref[nn.Module]]
-    forward: stacks.Forward | None
+class _Widest(TorchFunctionMode):
+    size = 1
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        sizes = (each.numel() for each in tree_leaves(result) if isinstance(each, Tensor))
+        self.size = max([self.size, *sizes])
+        return result
 
 
-# Proving a stack right takes longer than a small prediction. Weights are read afresh at each call.
-_proven: weakref.WeakKeyDictionary[nn.Module, _Proven] = weakref.WeakKeyDictionary()
-_in_use = threading.RLock()  # a stack's forward holds the weights that it was given
+class _Kind:
+    """What holds for networks like one, and takes longer to find out than a small prediction."""
+
+    def __init__(self, network: nn.Module, inputs: Inputs) -> None:
+        self.case, self._probe = _case(network, inputs), placed(probe_of(inputs), network)
+        with _Widest() as widest:
+            outputs_for(network, map_inputs(torch.clone, self._probe))
+        cached = _CACHED_FLOATS * row_count(self._probe) // widest.size
+        self.rows = min(max(EVALUATION_BATCH, cached), _MOST_ROWS)
+        self.most = stack_sizes.most_members(network) if is_comparable(network) else 1
+        self._template: nn.Module | None = None
+        self._forward: stacks.Forward | None = None
+        self._in_use = threading.Lock()  # a stack's forward holds the weights that it was given
+
+    def can_stack(self, networks: Sequence[nn.Module]) -> bool:
+        """Asked at each call, as the networks are the user's to change."""
+        with self._in_use:
+            if self._template is None or not alike(self._template, networks):
+                if not (is_comparable(networks[0]) and alike(networks[0], networks)):
+                    return False
+                self._prove(networks)
+            return self._forward is not None
+
+    @differentiating()
+    def _prove(self, networks: Sequence[nn.Module]) -> None:
+        pair, self._forward = [duplicate(each).eval() for each in networks[:2]], None
+        self._template = pair[0]
+        # vmap warns where it has to loop.
+        with suppress(Exception), warnings.catch_warnings(action="error"):
+            stacker = stacks.fastest_stacker(pair, map_inputs(torch.clone, self._probe))
+            self._forward = stacker(pair[0]) if stacker else None
+
+    @torch.no_grad()
+    def together(self, networks: Sequence[nn.Module], inputs: Inputs) -> Tensor:
+        def repeated(rows: Tensor) -> Tensor:
+            return rows.repeat(len(networks), *[1] * (rows.ndim - 1))
+
+        # The plain way serves weights that differ in shape, and reports the user's own errors.
+        with self._in_use, suppress(Exception):
+            assert self._forward
+            state, batch = stacks.state_of(networks), placed(inputs, networks[0])
+            outputs = self._forward(state, map_inputs(repeated, batch))
+            return outputs.unflatten(0, (len(networks), -1)).cpu()
+        return torch.stack([outputs_for(network, inputs) for network in networks])
+
+
+_kinds: WeakKeyDictionary[nn.Module, _Kind] = WeakKeyDictionary()
+
+
+def _case(network: nn.Module, inputs: Inputs) -> list[Any]:
+    weight = next(network.parameters())
+    return [weight.device, weight.dtype, *(tensor.shape[1:] for tensor in tensors_in(inputs))]
 
 
 def output_blocks(
     members: Sequence[Member], networks: Sequence[nn.Module], inputs: Inputs
 ) -> Iterator[Tensor]:
     """Raw outputs [some members, n, width] in turn, in float64."""
-    size = rows_at_once(networks[0], inputs) // row_count(inputs)
-    size = min(size, len(networks), stack_sizes.most_members(networks[0]))
-    forward = _stacked_forward(networks, inputs) if size > 1 else None
-    width, products = None, quick_products if row_count(inputs) >= _MANY_ROWS else nullcontext
-    for span in spans(len(networks), size if forward else 1):
-        with exact_arithmetic(), products():
-            if forward:
-                block = _together(forward, networks[span], inputs)
+    kind, count, width = _kinds.get(networks[0]), row_count(inputs), None
+    if kind is None or kind.case != _case(networks[0], inputs):
+        kind = _kinds[networks[0]] = _Kind(networks[0], inputs)
+    size = min(kind.rows // count, len(networks), kind.most)
+    stacked = size > 1 and kind.can_stack(networks)
+    for span in spans(len(networks), size if stacked else 1):
+        products = quick_products(kind.case[0]) if count >= _MANY_ROWS else nullcontext()
+        with exact_arithmetic(), products:
+            if stacked:
+                block = kind.together(networks[span], inputs)
             else:
-                block = outputs_for(streamlined(networks[span.start], inputs), inputs)[None]
+                network = streamlined(networks[span.start], inputs)
+                block = outputs_for(network, inputs, kind.rows)[None]
         if not (block := block.double()).sum().isfinite():
             broken = members[span][int(block.sum((1, 2)).isfinite().int().argmin())]
             raise FloatingPointError(
@@ -57,39 +118,3 @@ def output_blocks(
                 f"has {width}. Give all members the same outputs."
             )
         yield block
-
-
-@torch.no_grad()
-def _together(forward: stacks.Forward, networks: Sequence[nn.Module], inputs: Inputs) -> Tensor:
-    repeated = map_inputs(
-        lambda rows: rows.repeat(len(networks), *[1] * (rows.ndim - 1)), placed(inputs, networks[0])
-    )
-    with _in_use:
-        outputs = forward(stacks.state_of(networks), repeated)
-    return outputs.unflatten(0, (len(networks), -1)).cpu()
-
-
-def _stacked_forward(networks: Sequence[nn.Module], inputs: Inputs) -> stacks.Forward | None:
-    team, known = list(map(weakref.ref, networks)), _proven.get(networks[0])
-    if known is None or known.networks[: len(team)] != team:
-        known = _proven[networks[0]] = _Proven(team, _prove(networks, probe_of(inputs)))
-    return known.forward
-
-
-def _prove(networks: Sequence[nn.Module], probe: Inputs) -> stacks.Forward | None:
-    """Networks from elsewhere may differ in more than their weights, so each is compared."""
-    expected = [outputs_for(network, probe) for network in networks]
-    try:
-        with (
-            warnings.catch_warnings(action="error"),  # vmap warns where it has to loop
-            differentiating(),
-            evaluating(nn.ModuleList(networks[:2])),
-        ):
-            trial = map_inputs(torch.clone, placed(probe, networks[0]))
-            if not (stacker := stacks.fastest_stacker(networks, trial)):
-                return None
-            forward = stacker(networks[0])
-        pairs = zip(_together(forward, networks, probe), expected, strict=True)
-        return forward if all((a - b).norm() <= 1e-5 * b.norm() for a, b in pairs) else None
-    except (RuntimeError, KeyError, Warning):  # such as weights that don't stack
-        return None

@@ -1,5 +1,7 @@
 """A training step as a CUDA graph: one launch in place of hundreds."""
 
+import gc
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 Step = Callable[[], None]
-Recorder = Callable[[Step], Step]
+Recorder = Callable[[Step], Step | None]
+"""Takes some trial steps, and returns None for a step that a graph would get wrong."""
 
 _WAITING = {
     torch.Tag.data_dependent_output,
@@ -53,15 +56,33 @@ def recorder_for(device: torch.device) -> Recorder | None:
         return None
     pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
 
-    def record(step: Step) -> Step:
-        graph = torch.cuda.CUDAGraph()
+    def record(step: Step) -> Step | None:
         with torch.cuda.device(device):
             torch.cuda.synchronize()
-            with torch.cuda.stream(stream):  # cuBLAS sets up its workspace for each stream
-                step()
+            # cuBLAS and autograd set things up for the stream that they first run on.
+            with torch.cuda.stream(stream):
+                possible = repeats_itself(step, device) and _never_waits(step)
             torch.cuda.synchronize()
+            if not possible:
+                return None
+            gc.collect()  # freeing an earlier fit's graph would spoil the capture
+            graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                 step()
         return graph.replay
 
     return record
+
+
+def _never_waits(step: Step) -> bool:
+    """Some kernels, such as those of `linalg`, wait for the GPU without saying so."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            step()
+        except RuntimeError:
+            return False
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+    return True

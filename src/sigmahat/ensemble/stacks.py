@@ -1,10 +1,12 @@
 """Several networks of one architecture as one function, with their weights stacked, so that each
 layer is one batched product. The members' batches lie end to end."""
 
+import random
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,6 +14,7 @@ from sigmahat.core.convolutions import stacked_conv2d
 from sigmahat.core.early_pooling import EarlyPooling, pooling_early
 from sigmahat.core.examples import Inputs, map_inputs, probe_of, row_count, take_rows
 from sigmahat.core.network import call, duplicate, tensors_of, trainable
+from sigmahat.ensemble.likeness import numbers_in
 
 State = dict[str, Tensor]
 """Weights and buffers [members, *shape], by name."""
@@ -50,12 +53,15 @@ def layerwise(network: nn.Module, early_pooling: bool = False) -> Forward:
     """By swapping the products of a module whose weights all belong to dense layers and plain
     convolutions. vmap's bookkeeping is half of a small network's step, and it turns convolutions
     into grouped ones."""
-    module = duplicate(network)
+    module, plain = duplicate(network), duplicate(network)
     names = {id(weight): name for name, weight in module.named_parameters()}
     current: State = {}
+    total, fallback = 0, None
 
     def product(layer: Any, weight_name: str, bias_name: str, inputs: Tensor) -> Tensor:
         weight, bias = current[weight_name], current.get(bias_name)
+        if len(inputs) % total:
+            raise ValueError("This is a part of the batch, whose rows could be any member's.")
         if isinstance(layer, nn.Conv2d):
             settings = layer.stride, layer.padding, layer.dilation, 1
             return stacked_conv2d(inputs, weight, bias, *settings)
@@ -69,8 +75,17 @@ def layerwise(network: nn.Module, early_pooling: bool = False) -> Forward:
     runner = EarlyPooling(module) if early_pooling else module
 
     def forward(state: State, inputs: Inputs) -> Tensor:
-        current.update(state)
-        return call(runner, inputs)
+        nonlocal total, fallback
+        if fallback is None:
+            current.update(state)
+            total = row_count(inputs)
+            try:
+                return call(runner, inputs)
+            except (ValueError, AssertionError):  # it minds the size of its batch
+                fallback = mapped(plain)
+            finally:
+                current.clear()
+        return fallback(state, inputs)
 
     return forward
 
@@ -88,7 +103,9 @@ def fastest_stacker(networks: Sequence[nn.Module], batch: Inputs) -> Stacker | N
     # vmap honours padding_idx for the first member only, which a trial batch might not show.
     padded = any(getattr(layer, "padding_idx", None) is not None for layer in layers)
     # vmap refuses control flow and random draws, which must be a member's own.
-    if padded or len(set(map(repr, networks))) > 1 or not _is_right(mapped, networks[:2], batch):
+    expected = repr(first), numbers_in(first)
+    differ = any((repr(each), numbers_in(each)) != expected for each in networks[1:])
+    if padded or differ or not _is_right(mapped, networks[:2], batch):
         return None
     owners = (layer for layer in layers if list(layer.parameters(recurse=False)))
     if not all(map(_is_swappable, owners)) or list(first.buffers()):
@@ -112,15 +129,15 @@ def _is_right(stacker: Stacker, pair: Sequence[nn.Module], batch: Inputs) -> boo
         parts = torch.autograd.grad(second.sum(), weights, materialize_grads=True)
     except (RuntimeError, TypeError, ValueError):
         return False
-    stacked, before = torch.cat([part[1].flatten() for part in parts]), _numbers(alone)
+    stacked, before = torch.cat([part[1].flatten() for part in parts]), _python_state(alone)
     outputs, weights = call(alone, take_rows(batch, rows)), list(trainable(alone).values())
     parts = torch.autograd.grad(outputs.sum(), weights, materialize_grads=True)
     expected = torch.cat([part.flatten() for part in parts])
-    # A count that `forward` keeps in Python would be shared by the members.
-    isolated = first.equal(second) and _numbers(alone) == before
+    # A count or a draw that `forward` makes in Python would be shared by the members.
+    isolated = first.equal(second) and _python_state(alone) == before
     return isolated and bool((stacked - expected).norm() <= 1e-2 * expected.norm())
 
 
-def _numbers(module: nn.Module) -> list[float]:
-    held = (value for layer in module.modules() for value in vars(layer).values())
-    return [value for value in held if isinstance(value, int | float)]
+def _python_state(module: nn.Module) -> list[Any]:
+    numpy_state = np.random.get_state(legacy=False)["state"]  # noqa: NPY002
+    return [numbers_in(module), random.getstate(), repr(numpy_state)]

@@ -34,7 +34,8 @@ class PackModule(lightning.LightningModule):
 
     def training_step(self, span: slice) -> None:
         steps = range(span.start, span.stop)
-        costs = torch.cat([group.advance(steps) for group in self.groups])
+        with quick_products(self.groups[0].task.device):
+            costs = torch.cat([group.advance(steps) for group in self.groups])
         self._refuse_divergence(costs, steps)
         self.listener(steps.stop, costs.tolist())
 
@@ -66,11 +67,7 @@ def train(
         if listener:
             listener(step, costs)
 
-    with (
-        _quiet_lightning(),
-        quick_products(),
-        progress_bar(label, task.recipe.steps, "steps") as bar,
-    ):
+    with _quiet_lightning(), progress_bar(label, task.recipe.steps, "steps") as bar:
         trainer = lightning.Trainer(
             accelerator=task.device.type,
             # One device and a plain environment, or Lightning would start a distributed run.
@@ -94,6 +91,7 @@ def _quiet_lightning() -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="lightning")
+            warnings.filterwarnings("ignore", ".*capturable=True")  # not every step is recorded
             yield
     finally:
         logger.setLevel(level)

@@ -1,0 +1,54 @@
+"""Whether networks differ only in their weights and buffers, which are all that is stacked."""
+
+from collections.abc import Sequence
+from operator import itemgetter
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
+
+from torch import nn
+
+from sigmahat.core.network import loose_tensors
+
+_TORCHS_OWN = set(vars(nn.Module()))
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+
+
+def numbers_in(module: nn.Module) -> list[Any]:
+    """Those that it holds outside its state dict."""
+    held = (value for layer in module.modules() for value in vars(layer).values())
+    plain = [value for value in held if _is_plain(value) and not callable(value)]
+    return [repr(plain), *(tensor.tolist() for tensor in loose_tensors(module))]
+
+
+def is_comparable(module: nn.Module) -> bool:
+    """Whether `alike` can tell: it has no hooks, and no settings but plain values."""
+    return all(
+        _is_plain(value) if name not in _TORCHS_OWN else not (name in _HOOKS and value)
+        for layer in module.modules()
+        for name, value in vars(layer).items()
+    )
+
+
+def alike(template: Any, layers: Sequence[Any]) -> bool:
+    """Quick enough to ask before each prediction."""
+    if template is None:
+        return not any(layers)
+    own = vars(template)
+    settings = itemgetter(*_HOOKS, *own.keys() - _TORCHS_OWN)
+    expected = type(template), len(own), len(template._modules), settings(own)
+    try:
+        return all(
+            (type(each), len(vars(each)), len(each._modules), settings(vars(each))) == expected
+            for each in layers
+        ) and all(
+            alike(child, [each._modules[name] for each in layers])
+            for name, child in template._modules.items()
+        )
+    except (KeyError, TypeError, ValueError, RuntimeError):  # missing, or now an array
+        return False
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(_is_plain, value))
+    return isinstance(value, int | float | str | FunctionType | BuiltinFunctionType | None)
