@@ -13,7 +13,7 @@ training:
   shuffle: false
   drop_dead_units: true
 bootstrap:
-  replicates: 16
+  replicates: 50
 delta:
   repetitions: 2
   estimators: [opg]

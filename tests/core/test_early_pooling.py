@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from sigmahat.core import early_pooling
+from sigmahat.core import deferred
 from sigmahat.core.convolutions import stacked_conv2d
 from sigmahat.core.early_pooling import EarlyPooling, pooling_early
 from sigmahat.core.network import call, duplicate
@@ -130,7 +130,7 @@ def test_the_discarded_border_is_not_computed():
 
 
 def test_pieces_and_ties_change_nothing(monkeypatch):
-    monkeypatch.setattr(early_pooling, "_CACHED_BYTES", 1000)
+    monkeypatch.setattr(deferred, "_CACHED_BYTES", 1000)
     module, x = wired(viewing), (torch.rand(7, 1, 12, 12) > 0.9).double()
     assert_same(EarlyPooling(module), module, x)
 

@@ -82,7 +82,7 @@ def test_mlflow_holds_a_run_per_network(finished):
 
 
 def comment(bench):
-    bench.edit(f"{SOURCE}/ensemble/groups.py", '"""The training loop', '# A remark.\n\n"""A loop')
+    bench.edit(f"{SOURCE}/ensemble/steps.py", '"""The training loop', '# A remark.\n\n"""A loop')
     bench.edit("net.py", "def make", "# A remark.\ndef make")
     bench.edit("study.yaml", "name:", "# A remark.\nname:")
     bench.edit("tool/workflow/rules/train.smk", "for plan in", "# A remark.\nfor plan in")
@@ -106,7 +106,7 @@ CHANGES = {
         {},
     ),
     "the data file's date": (lambda b: (b.folder / SETTINGS["data"]).touch(), {}),
-    "tracking code": (edit_source("pipeline/tracking.py", "UPDATES = 5", "UPDATES = 6"), {}),
+    "tracking code": (edit_source("pipeline/live_tracking.py", "UPDATES = 5", "UPDATES = 6"), {}),
     "a figure's code": (edit_source("report/figures.py", "alpha=0.35", "alpha=0.5"), REPORT),
     "the page": (
         edit_source("report/layout.html", "66rem", "70rem"),
@@ -128,7 +128,7 @@ CHANGES = {
     "the recipe": (lambda b: b.configure("training", steps=50, batch_size=300), TRAINING),
     "the model's code": (lambda b: b.edit("net.py", "Tanh", "ReLU"), TRAINING),
     "the trainer's code": (
-        edit_source("ensemble/groups.py", "fused=True", "fused=False"),
+        edit_source("ensemble/steps.py", "fused=True", "fused=False"),
         TRAINING,
     ),
     "the data file": (change_data, TRAINING | {"prepare": 1}),

@@ -11,7 +11,7 @@ import torch
 
 from sigmahat.core import storage
 from sigmahat.core.examples import spread_rows, tensors_in
-from sigmahat.ensemble.groups import Group
+from sigmahat.ensemble.steps import Group
 
 SECONDS_BETWEEN = 60.0
 

@@ -15,9 +15,10 @@ from sigmahat.core.examples import Examples, as_examples, probe_of
 from sigmahat.core.likelihoods import Heteroscedastic, Likelihood
 from sigmahat.core.network import fingerprint, outputs_for, placed
 from sigmahat.ensemble.checkpoint import History
-from sigmahat.ensemble.groups import Task, form_groups
+from sigmahat.ensemble.groups import form_groups
 from sigmahat.ensemble.members import Member
 from sigmahat.ensemble.recipe import Recipe, require_count
+from sigmahat.ensemble.steps import Task
 
 Factory = Callable[[], nn.Module]
 CostListener = Callable[[int, list[float]], None]

@@ -16,7 +16,7 @@ from sigmahat.core.progress import progress_bar
 from sigmahat.core.quick_products import quick_products
 from sigmahat.ensemble.checkpoint import Checkpoint, History
 from sigmahat.ensemble.fitting import CostListener
-from sigmahat.ensemble.groups import Group
+from sigmahat.ensemble.steps import Group
 
 # Optimiser steps per Lightning step and per point of the cost curve: Lightning's own overhead
 # would otherwise exceed the arithmetic of a small network.

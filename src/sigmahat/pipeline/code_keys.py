@@ -10,7 +10,8 @@ PACKAGE = Path(__file__).resolve().parents[1]
 # These say where and how a stage runs, never what it computes.
 _PLUMBING = {
     *(f"pipeline/{name}.py" for name in ("code_keys", "compute", "config", "plan", "store")),
-    *("pipeline/tracking.py", "core/allocator.py", "core/choices.py", "core/progress.py"),
+    *("pipeline/tracking.py", "pipeline/live_tracking.py"),
+    *("core/allocator.py", "core/choices.py", "core/progress.py"),
     *("pipeline/data_config.py", "pipeline/section.py", "pipeline/sections.py"),
     *("pipeline/config_errors.py", "pipeline/planning.py"),
     *("data/catalogue.py", "data/download.py"),

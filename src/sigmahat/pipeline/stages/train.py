@@ -17,9 +17,9 @@ from sigmahat.ensemble.ensemble import Ensemble
 from sigmahat.ensemble.fitting import CostListener
 from sigmahat.models.weights import load_weights
 from sigmahat.pipeline.compute import Stopwatch, claimed_device, describe
+from sigmahat.pipeline.live_tracking import live_pack
 from sigmahat.pipeline.materials import Materials
 from sigmahat.pipeline.plan import Plan, members
-from sigmahat.pipeline.tracking import live_pack
 
 
 def run(plan: Plan, population: str, pack: str) -> None:
