@@ -1,15 +1,15 @@
 """Convolutions that are put off until it is known how much of them is used, and how."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.modules.utils import _pair
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from sigmahat.core.convolutions import Pair, bias_by_image, stacked_conv2d
 
@@ -18,73 +18,91 @@ _RELUS = {functional.relu: False, torch.relu: False, Tensor.relu: False}
 _RELUS |= {torch.relu_: True, Tensor.relu_: True}
 
 
-@dataclass(frozen=True)
-class _Block:
-    """A convolution, and what has been asked of it so far."""
+class _Convolution:
+    def __init__(
+        self,
+        function: Callable[..., Tensor],
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Pair | int = 1,
+        padding: Pair | int = 0,
+        dilation: Pair | int = 1,
+        groups: int = 1,
+    ) -> None:
+        self._function, self.input, self.weight, self._bias = function, input, weight, bias
+        self._settings = _both(stride), _both(padding), _both(dilation), groups
+        self.is_plain = len(_shape(input)) == 4 and not isinstance(padding, str)
+        self.runs: list[bool] = []
+        """For each time that it was computed, whether with pooling."""
 
-    convolve: Callable[..., Tensor]
-    differentiated: bool
-    runs: list[bool]
-    """For each time that it was computed, whether with pooling."""
-    input: Tensor
-    weight: Tensor
-    bias: Tensor | None = None
-    stride: Pair | int = 1
-    padding: Pair | int = 0
-    dilation: Pair | int = 1
-    groups: int = 1
-    pooled: bool = False
-    rectified: bool = False
+    def shape(self, pooled: bool) -> Pair:
+        return _geometry(_shape(self.input), self.weight.shape, *self._settings[:3], pooled)[0]
 
-    def _axes(self) -> list[tuple[int, int, int]]:
-        """For rows and for columns: the span of a patch, the stride and the padding."""
-        settings = (_both(each) for each in (self.dilation, self.stride, self.padding))
-        sizes = zip(self.weight.shape[-2:], *settings, strict=True)
-        return [(gap * (size - 1) + 1, stride, pad) for size, gap, stride, pad in sizes]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        count, _, *sides = _shape(self.input)
-        sides = [
-            ((side + 2 * pad - span) // stride + 1) // (1 + self.pooled)
-            for side, (span, stride, pad) in zip(sides, self._axes(), strict=True)
-        ]
-        return count, self.weight.shape[-4], *sides
-
-    def corner(self, sides: Pair) -> Tensor:
+    def corner(self, sides: Pair, pooled: bool) -> Tensor:
         """The top left of the result, with at least these sides."""
-        needed = [
-            whole if pad else ((1 + self.pooled) * side - 1) * stride + span
-            for side, whole, (span, stride, pad) in zip(
-                sides, _shape(self.input)[2:], self._axes(), strict=True
-            )
-        ]
-        self.runs.append(self.pooled)
-        with torch.set_grad_enabled(self.differentiated):
-            result = self._convolved(_corner(self.input, needed), self.pooled)
-            if self.pooled and self.bias is not None:
-                result = result.add_(bias_by_image(self.bias, len(result)))
-            return result.relu_() if self.rectified else result
-
-    def _convolved(self, images: Tensor, pooled: bool) -> Tensor:
+        self.runs.append(pooled)
         weight, pieces = self.weight, 1
-        settings = self.stride, self.padding, self.dilation, self.groups
+        shape, needed = _geometry(
+            _shape(self.input), weight.shape, *self._settings[:3], pooled, sides
+        )
+        images = _corner(self.input, needed)
         if weight.ndim == 4:
             weight = weight.to(memory_format=torch.channels_last)
             images = images.contiguous(memory_format=torch.channels_last)
-        if not pooled:
-            return self.convolve(images, weight, self.bias, *settings)
-        if weight.ndim == 4 and images.is_cpu:
-            unpooled = 4 * torch.Size(self.shape).numel() * images.itemsize
-            pieces += unpooled // (_CACHED_BYTES * torch.get_num_threads())
-        if pieces == 1:
-            return _pool(self.convolve(images, weight, None, *settings))
-        parts = images.chunk(pieces)
-        return torch.cat([_pool(self.convolve(part, weight, None, *settings)) for part in parts])
+            if pooled and images.is_cpu:
+                unpooled = 4 * math.prod(shape) * images.itemsize
+                pieces += unpooled // (_CACHED_BYTES * torch.get_num_threads())
+        parts = []
+        for part in images.chunk(pieces) if pieces > 1 else [images]:
+            convolved = self._function(part, weight, None, *self._settings)
+            parts.append(_pool(convolved) if pooled else convolved)
+        result = torch.cat(parts) if pieces > 1 else parts[0]
+        if self._bias is None:
+            return result
+        bias = bias_by_image(self._bias, shape[0])
+        # Changing a view in place would make the backward pass copy all of it.
+        return result + bias if result._base is not None else result.add_(bias)
+
+
+@lru_cache(1024)
+def _geometry(
+    images: Pair,
+    weight: Pair,
+    strides: Pair,
+    padding: Pair,
+    dilation: Pair,
+    pooled: bool,
+    sides: Pair = (1, 1),
+) -> tuple[Pair, Pair]:
+    """The result's shape, and the sides of the images' corner that its `sides` depend on."""
+    shape, needed = [images[0], weight[-4]], []
+    axes = zip(images[2:], weight[-2:], strides, padding, dilation, sides, strict=True)
+    for whole, size, stride, pad, gap, side in axes:
+        span = gap * (size - 1) + 1
+        shape.append(((whole + 2 * pad - span) // stride + 1) // (1 + pooled))
+        needed.append(whole if pad else ((1 + pooled) * side - 1) * stride + span)
+    return tuple(shape), tuple(needed)
+
+
+class _Block(NamedTuple):
+    """A convolution, and what has been asked of it so far."""
+
+    convolution: _Convolution
+    differentiated: bool
+    pooled: bool = False
+    rectified: bool = False
+
+    def corner(self, sides: Pair) -> Tensor:
+        with torch.set_grad_enabled(self.differentiated):
+            result = self.convolution.corner(sides, self.pooled)
+            if not self.rectified:
+                return result
+            return result.relu() if result._base is not None else result.relu_()
 
 
 def _both(setting: Pair | int) -> Pair:
-    return (_pair(setting) * 2)[:2]  # one value stands for both axes
+    return (setting[0], setting[-1]) if isinstance(setting, Sequence) else (setting, setting)
 
 
 def _pool(images: Tensor) -> Tensor:
@@ -106,6 +124,15 @@ def _corner(images: Tensor, sides: Pair) -> Tensor:
     if isinstance(images, _Deferred):
         return images.block.corner(sides) if images.value is None else images.value
     return images[:, :, : sides[0], : sides[1]]
+
+
+def _real(value: Any) -> Any:
+    """With each stand-in computed. torch's tree functions are too slow for every step."""
+    if type(value) in (tuple, list):
+        return type(value)(map(_real, value))
+    if type(value) is dict:
+        return {name: _real(each) for name, each in value.items()}
+    return value.computed() if isinstance(value, _Deferred) else value
 
 
 def _halves(
@@ -134,7 +161,7 @@ class _Deferred(Tensor):
 
     @staticmethod
     def __new__(cls: Any, block: _Block) -> "_Deferred":
-        shape, like = block.shape, block.weight
+        shape, like = block.convolution.shape(block.pooled), block.convolution.weight
         self: Any = Tensor._make_wrapper_subclass(
             cls, shape, dtype=like.dtype, device=like.device, requires_grad=block.differentiated
         )
@@ -153,14 +180,15 @@ class _Deferred(Tensor):
             block = first.block
             if func in _RELUS and block.differentiated == torch.is_grad_enabled():
                 if not (_RELUS[func] or kwargs.get("inplace")):
-                    return cls(replace(block, rectified=True))
-                first.block = replace(block, rectified=True)
+                    return cls(block._replace(rectified=True))
+                first.block = block._replace(rectified=True)
                 return first
             if func is functional.max_pool2d and not block.pooled and _halves(*args, **kwargs):
                 differentiated = block.differentiated and torch.is_grad_enabled()
-                return cls(replace(block, pooled=True, differentiated=differentiated))
-        args, kwargs = tree_map_only(cls, cls.computed, (args, kwargs))
-        return func(*args, **kwargs)
+                return cls(block._replace(pooled=True, differentiated=differentiated))
+        args, kwargs = _real(args), _real(kwargs)
+        with torch._C.DisableTorchFunctionSubclass():  # one hidden in another container raises
+            return func(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -180,10 +208,10 @@ class Deferring(TorchFunctionMode):
             if any(each.block.differentiated for each in used):
                 raise Unfollowable
         if func in (torch.conv2d, stacked_conv2d) and args:
-            block = _Block(func, torch.is_grad_enabled(), [], *args, **kwargs)
-            if len(_shape(block.input)) == 4 and not isinstance(block.padding, str):
-                self.runs.append(block.runs)
-                return _Deferred(block)
+            convolution = _Convolution(func, *args, **kwargs)
+            if convolution.is_plain:
+                self.runs.append(convolution.runs)
+                return _Deferred(_Block(convolution, torch.is_grad_enabled()))
         if func is Tensor.view and len(args) > 1 and not isinstance(args[1], torch.dtype):
             func = Tensor.reshape  # which also takes the channels-last layout
         return func(*args, **kwargs)
