@@ -189,9 +189,8 @@ def test_tidy_deletes_superseded_results_only(finished):
 
 def test_fits_that_the_disk_budget_does_not_hold_give_the_same_tables(finished):
     before = finished.table("regression")
-    for folder in finished.results.glob("work/*"):
-        if folder.name.startswith(("decompose-", "predict_delta-")):
-            shutil.rmtree(folder)
+    for pattern in ("decompose-*", "predict_delta-*", "stamps"):
+        shutil.rmtree(next(finished.results.glob(f"work/{pattern}")))
     finished.configure("compute", fits_gb=0)
     finished.run()
     assert [path.parent.name for path in finished.results.glob("work/decompose-*/*/*")] == ["0"]

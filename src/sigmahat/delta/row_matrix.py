@@ -204,8 +204,7 @@ class RowMatrix:
         # Searching fewer than a third saves little, and makes a costly second search likelier.
         light = min(light, self.height - least_heavy, self.height * 2 // 3)
         # A small gradient is not a small deviation from the mean, so centred rows stay together.
-        # Leaving out under half saves too little to risk that second search.
-        if self.mean is not None or light < self.height / 2:
+        if self.mean is not None or light < self.height / 4:
             return None
         part = partial(RowMatrix, self.survey, self.dtype, False)
         return part(order[light:].sort().values), part(order[:light].sort().values)
