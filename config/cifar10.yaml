@@ -17,6 +17,8 @@ delta:
   estimators: [opg]
   max_rank: 2500
   ranks: [100, 250, 500, 750, 1000, 1500, 2000, 2500]
+ensemble:
+  hybrid: false  # not in the paper, and at this K it would double the disk use
 timing:
   rank: 1000
 compute:

@@ -1,4 +1,4 @@
-"""Fit the Delta method to a pack's networks, once, at the largest K, and keep the fits."""
+"""Fit the Delta method to a pack's networks, once, at the largest K, as far as they can be kept."""
 
 from collections.abc import Sequence
 
@@ -51,10 +51,10 @@ def warm_up(materials: Materials, network: nn.Module) -> None:
     fit_delta(materials, network, ["opg"], 1, few).predict(few.inputs)
 
 
-def fits_kept(study: Study, network: nn.Module) -> int:
-    """As many as the disk budget holds even if no unit is dead, and always the first."""
+def surely_kept(study: Study, network: nn.Module) -> int:
+    """The fits that the disk budget holds even in float64 with no unit dead, or the first."""
     matrices = {matrix for name in study.delta.estimators for matrix in ESTIMATORS[name]}
-    size = sum(weight.nbytes for weight in trainable(network).values())
+    size = 8 * sum(weight.numel() for weight in trainable(network).values())
     return max(1, int(study.compute.fits_gb * 1e9 / (len(matrices) * study.delta.max_rank * size)))
 
 
@@ -64,7 +64,7 @@ def run(plan: Plan, pack: str) -> None:
         networks = materials.saved(plan, "delta", pack).networks
         for repetition, network in zip(members(pack), networks, strict=True):
             path, watch = plan.delta_fit(repetition), Stopwatch(device)
-            if path.exists() or repetition >= fits_kept(plan.study, network):
+            if path.exists() or repetition >= surely_kept(plan.study, network):
                 continue  # done before this job was interrupted, or left to predict_delta
             if not repetition:
                 warm_up(materials, network)

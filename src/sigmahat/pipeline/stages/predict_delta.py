@@ -37,6 +37,9 @@ def _predictions(
         delta = saved_fit(plan, repetition, network)
     else:
         delta = full_fit(materials, network)
+        size = sum(array.nbytes for array in (stored := delta.stored()).arrays.values())
+        if size * settings.repetitions <= plan.study.compute.fits_gb * 1e9:  # most units are dead
+            storage.write(plan.delta_fit(repetition), *stored)
     cases = list(product(settings.estimators, settings.ranks))
     variants = [delta.using(estimator=estimator, rank=rank) for estimator, rank in cases]
     predictions = delta.predict_each(variants, materials.test.inputs)
