@@ -39,3 +39,13 @@ def test_pickles_and_newer_formats_are_refused(tmp_path):
     storage.write(path, {"format": storage.FORMAT_VERSION + 1}, {})
     with pytest.raises(ValueError, match="Upgrade sigmahat"):
         storage.read(path)
+
+
+def test_only_scratch_is_removed_and_links_are_not_followed(tmp_path):
+    (kept := tmp_path / ".notes").mkdir()
+    (kept / "mine.txt").touch()
+    storage.scratch_for(kept / "a.npz").touch()
+    storage.scratch_for(tmp_path / "folder").mkdir()
+    storage.scratch_for(tmp_path / "link").symlink_to(kept)
+    storage.remove_scratch(tmp_path)
+    assert sorted(path.name for path in tmp_path.rglob("*")) == [".notes", "mine.txt"]

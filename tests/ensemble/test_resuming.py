@@ -73,7 +73,8 @@ def test_another_fits_checkpoint_is_not_used(interrupted, change):
     _, x, y = problem()
     again = interrupted(mlp, (x, y), likelihood="categorical")
     value = {"l2": 0.5, "seed": 1, "data": (x, y.flip(0))}[change]
-    assert again(**{change: value})[1][0] == 100
+    with pytest.warns(UserWarning, match="is not used"):
+        assert again(**{change: value})[1][0] == 100
 
 
 @pytest.mark.parametrize(("files", "first_step"), [("part", 200), ("part*", 100)])

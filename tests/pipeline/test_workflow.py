@@ -13,6 +13,7 @@ from scipy.stats import linregress
 from workbench import SETTINGS, make_model
 
 import sigmahat as sh
+from sigmahat.core import storage
 
 SOURCE = "tool/src/sigmahat"
 REPORT = {"draw_figures": 1, "write_report": 1, "track": 1}
@@ -195,6 +196,15 @@ def test_fits_that_the_disk_budget_does_not_hold_give_the_same_tables(finished):
     finished.run()
     assert [path.parent.name for path in finished.results.glob("work/decompose-*/*/*")] == ["0"]
     pd.testing.assert_frame_equal(finished.table("regression"), before, rtol=1e-5)
+
+
+def test_a_network_that_is_trained_again_gets_a_new_fit(finished):
+    (path,) = finished.results.glob("work/train-*/delta/0-1/predictor.npz")
+    header, arrays = storage.read(path)
+    storage.write(path, header, arrays | {"weights/1/0.bias": arrays["weights/1/0.bias"] + 0.01})
+    finished.run("--forcerun", "decompose")
+    (fit,) = finished.results.glob("work/decompose-*/1")
+    assert sh.load(fit, networks(finished, "delta")[1]).rank == 20
 
 
 def test_deleting_the_cached_data_and_fits_costs_no_training(finished):

@@ -5,6 +5,7 @@ from difflib import get_close_matches
 
 LIKELIHOODS = ("categorical", "bernoulli", "gaussian", "heteroscedastic")
 """Here, so that a config can be checked without torch."""
+FOR_CLASSES = LIKELIHOODS[:2]
 
 
 def unknown(kind: str, name: object, choices: Iterable[str]) -> str:

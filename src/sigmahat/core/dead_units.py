@@ -13,14 +13,11 @@ from torch import Tensor, fx, nn
 from torch.fx.passes.shape_prop import ShapeProp
 from torch.nn import functional
 
-from sigmahat.core.early_pooling import pooling_early
-from sigmahat.core.examples import Inputs, probe_of, row_count
+from sigmahat.core.examples import Inputs
 from sigmahat.core.modes import evaluating
 from sigmahat.core.network import duplicate, outputs_for, placed, use_channels_last
 
 NEGLIGIBLE = 1e-6  # of the layer's largest weight
-_WORTH_TRACING = 10**8  # rows × weights, below which a pass is quicker than tracing the graph
-_WORTH_POOLING_EARLY = 8  # rows
 
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _UNITWISE = {
@@ -71,20 +68,6 @@ def shrink(
     if outputs.shape != expected.shape or (outputs - expected).norm() > allowed:
         return None
     return Shrunk(graph, units, positions)
-
-
-def streamlined(module: nn.Module, inputs: Inputs) -> nn.Module:
-    """The quickest equivalent of the module for one pass over `inputs`."""
-    weights = sum(weight.numel() for weight in module.parameters())
-    if (rows := row_count(inputs)) < _WORTH_POOLING_EARLY:
-        return module
-    probe = probe_of(inputs)
-    if rows * weights >= _WORTH_TRACING:
-        if shrunk := shrink(module, probe):
-            module = shrunk.module
-        else:
-            use_channels_last(module, probe)
-    return pooling_early(module, probe)
 
 
 def _negligible(sizes: Tensor) -> Tensor:

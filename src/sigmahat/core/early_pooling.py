@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from sigmahat.core.deferred import Deferring, Unfollowable
 from sigmahat.core.examples import Inputs, map_inputs, tensors_in
 from sigmahat.core.modes import differentiating, evaluating
-from sigmahat.core.network import call, duplicate, placed, trainable
+from sigmahat.core.network import call, duplicate, gradient_of, placed, trainable
 
 _verdicts: WeakKeyDictionary[nn.Module, dict[Any, bool]] = WeakKeyDictionary()
 
@@ -68,6 +68,4 @@ def _pays_and_is_right(module: nn.Module, probe: Inputs) -> bool:
 
 def _results(module: nn.Module, probe: Inputs) -> tuple[Tensor, Tensor]:
     outputs = call(module, map_inputs(torch.clone, probe))
-    weights = list(trainable(module).values())
-    parts = torch.autograd.grad(outputs.square().sum(), weights, materialize_grads=True)
-    return outputs, torch.cat([part.flatten() for part in parts])
+    return outputs, gradient_of(outputs.square().sum(), trainable(module).values())

@@ -67,6 +67,9 @@ class Examples:
     def __getitem__(self, rows: Tensor | slice) -> "Examples":
         return Examples(*take_rows((self.inputs, self.targets), rows))
 
+    def spread(self, count: int) -> "Examples":
+        return Examples(*spread_rows((self.inputs, self.targets), count))
+
 
 def as_inputs(inputs: Any) -> Inputs:
     """Inputs to predict for. Of a Dataset's or DataLoader's tuples, the last part is the target."""

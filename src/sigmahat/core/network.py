@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import inspect
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any
 
@@ -76,6 +77,17 @@ def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
     return {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
 
 
+def gradient_of(total: Tensor, weights: Iterable[Tensor]) -> Tensor:
+    """As one vector, with zeros for weights that play no part."""
+    parts = torch.autograd.grad(total, list(weights), materialize_grads=True)
+    return torch.cat([part.flatten() for part in parts])
+
+
+def held_by(module: nn.Module) -> Iterator[Any]:
+    """The plain attributes of all its layers."""
+    return (value for layer in module.modules() for value in vars(layer).values())
+
+
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
     return dict([*module.named_parameters(), *module.named_buffers()])
 
@@ -111,8 +123,8 @@ def use_channels_last(module: nn.Module, probe: Inputs) -> None:
 def loose_tensors(module: nn.Module) -> list[Tensor]:
     """Those that layers hold outside the state dict."""
     saved = {id(tensor) for tensor in module.state_dict(keep_vars=True).values()}
-    held = (value for layer in module.modules() for value in vars(layer).values())
-    return [t for t in (*held, *module.buffers()) if isinstance(t, Tensor) and id(t) not in saved]
+    held = (*held_by(module), *module.buffers())
+    return [t for t in held if isinstance(t, Tensor) and id(t) not in saved]
 
 
 def duplicate(module: nn.Module) -> nn.Module:

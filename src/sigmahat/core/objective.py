@@ -12,6 +12,7 @@ from sigmahat.core.modes import differentiable_rnns, differentiating, evaluating
 from sigmahat.core.network import (
     EVALUATION_BATCH,
     call,
+    gradient_of,
     placed,
     trainable,
 )
@@ -43,7 +44,7 @@ def measure_objective(
             outputs = call(module, placed(batch.inputs, module))
             losses = likelihood.nll(outputs, batch.targets.to(outputs.device))
             loss = losses @ counts[span].to(losses) / len(rows)
-            gradient += _flat(torch.autograd.grad(loss, weights, materialize_grads=True))
+            gradient += gradient_of(loss, weights)
             mean_nll += loss.item()
     return with_penalty(mean_nll, gradient, _flat(weights), l2)
 

@@ -40,24 +40,34 @@ class Stored(NamedTuple):
         return Stored(self.header["parts"][name], self.group(name))
 
 
+def scratch_for(path: Path) -> Path:
+    return path.with_name(f".{uuid.uuid4().hex}.{path.name}")
+
+
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that takes the place of `path` once it is completely written."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{uuid.uuid4().hex}.{path.name}")
+def naming_a_full_disk(path: Path) -> Iterator[None]:
     try:
-        yield scratch
-        with scratch.open("rb+") as written:
-            os.fsync(written.fileno())
-        scratch.replace(path)
+        yield
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         raise OSError(
             error.errno,
-            f"The disk is full, so {path} was not written. Earlier files are whole: free some "
-            "space and run again.",
+            f"The disk is full, so {path} was not written. Free some space and run again.",
         ) from error
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that takes the place of `path` once it is completely written."""
+    scratch = scratch_for(path)
+    try:
+        with naming_a_full_disk(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield scratch
+            with scratch.open("rb+") as written:
+                os.fsync(written.fileno())
+            scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
 
@@ -65,7 +75,8 @@ def atomic(path: Path) -> Iterator[Path]:
 def remove_scratch(folder: Path) -> None:
     """What writers left when they were killed. None may be at work."""
     for scratch in list(folder.rglob(f".{'[0-9a-f]' * 32}.*")):
-        shutil.rmtree(scratch) if scratch.is_dir() else scratch.unlink(missing_ok=True)
+        is_folder = scratch.is_dir() and not scratch.is_symlink()
+        shutil.rmtree(scratch) if is_folder else scratch.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:

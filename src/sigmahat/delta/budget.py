@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-DEFAULT_GB_ON_CPU = 4.0
+from sigmahat.delta.estimators import DEFAULT_GB_ON_CPU
+
 _SCRATCH_PARTS = 8  # one is for chunks of examples, and one of each matrix's for its bands of rows
 
 

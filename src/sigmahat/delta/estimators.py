@@ -8,3 +8,5 @@ ESTIMATORS = {
     "jackknife": ("ggn", "scatter"),
 }
 """The matrix that each inverts, then the one that it puts between two such inverses."""
+DEFAULT_GB_ON_CPU = 4.0
+"""A fit's memory, which a cluster's jobs request before torch is loaded."""

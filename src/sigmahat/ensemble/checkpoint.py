@@ -35,6 +35,9 @@ class Checkpoint:
             if stored.header.get("key") == self._key:
                 self._latest_is_ours = path == self._path
                 return self._restore(stored)
+            warnings.warn(
+                f"{path} is from other settings, data or hardware, and is not used.", stacklevel=2
+            )
         return {}
 
     def _restore(self, stored: storage.Stored) -> History:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sigmahat.core.examples import Examples, as_examples, as_inputs, spread_rows
+from sigmahat.core.examples import as_examples, as_inputs
 from sigmahat.core.likelihoods import Gaussian
 from sigmahat.core.network import trainable
 from sigmahat.core.prediction import Prediction, Predictor
@@ -84,7 +84,7 @@ class Hybrid(Predictor):
             "sketch": True,
             "noise": family.settings()["noise"] if fixed else None,
         }
-        sample = Examples(*spread_rows((examples.inputs, examples.targets), _SAMPLE))
+        sample = examples.spread(_SAMPLE)
         jackknives, leverages, resampling = [], [], 0.0
         work = len(examples) * sum(w.numel() for w in trainable(ensemble.networks[0]).values())
         chosen = ensemble.networks[: max(1, _WORK // work)]

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from sigmahat.core.network import loose_tensors
+from sigmahat.core.network import held_by, loose_tensors
 
 _TORCHS_OWN = set(vars(nn.Module()))
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
@@ -15,8 +15,7 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
 def numbers_in(module: nn.Module) -> list[Any]:
     """Those that it holds outside its state dict."""
-    held = (value for layer in module.modules() for value in vars(layer).values())
-    plain = [value for value in held if _is_plain(value) and not callable(value)]
+    plain = [value for value in held_by(module) if _is_plain(value) and not callable(value)]
     return [repr(plain), *(tensor.tolist() for tensor in loose_tensors(module))]
 
 

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from sigmahat.core.dead_units import streamlined
 from sigmahat.core.examples import Inputs, map_inputs, probe_of, row_count, spans, tensors_in
 from sigmahat.core.modes import differentiating, exact_arithmetic
 from sigmahat.core.network import EVALUATION_BATCH, duplicate, outputs_for, placed
 from sigmahat.core.quick_products import quick_products
+from sigmahat.core.streamlining import streamlined
 from sigmahat.ensemble import stack_sizes, stacks
 from sigmahat.ensemble.likeness import alike, is_comparable
 from sigmahat.ensemble.members import Member

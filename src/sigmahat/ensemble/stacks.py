@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from sigmahat.core.convolutions import stacked_conv2d
 from sigmahat.core.early_pooling import EarlyPooling, pooling_early
 from sigmahat.core.examples import Inputs, map_inputs, probe_of, row_count, take_rows
-from sigmahat.core.network import call, duplicate, tensors_of, trainable
+from sigmahat.core.network import call, duplicate, gradient_of, tensors_of, trainable
 from sigmahat.ensemble.likeness import numbers_in
 
 State = dict[str, Tensor]
@@ -102,9 +102,9 @@ def fastest_stacker(networks: Sequence[nn.Module], batch: Inputs) -> Stacker | N
     first, layers = networks[0], list(networks[0].modules())
     # vmap honours padding_idx for the first member only, which a trial batch might not show.
     padded = any(getattr(layer, "padding_idx", None) is not None for layer in layers)
-    # vmap refuses control flow and random draws, which must be a member's own.
     expected = repr(first), numbers_in(first)
     differ = any((repr(each), numbers_in(each)) != expected for each in networks[1:])
+    # vmap refuses control flow and random draws, which must be a member's own.
     if padded or differ or not _is_right(mapped, networks[:2], batch):
         return None
     owners = (layer for layer in layers if list(layer.parameters(recurse=False)))
@@ -130,9 +130,7 @@ def _is_right(stacker: Stacker, pair: Sequence[nn.Module], batch: Inputs) -> boo
     except (RuntimeError, TypeError, ValueError):
         return False
     stacked, before = torch.cat([part[1].flatten() for part in parts]), _python_state(alone)
-    outputs, weights = call(alone, take_rows(batch, rows)), list(trainable(alone).values())
-    parts = torch.autograd.grad(outputs.sum(), weights, materialize_grads=True)
-    expected = torch.cat([part.flatten() for part in parts])
+    expected = gradient_of(call(alone, take_rows(batch, rows)).sum(), trainable(alone).values())
     # A count or a draw that `forward` makes in Python would be shared by the members.
     isolated = first.equal(second) and _python_state(alone) == before
     return isolated and bool((stacked - expected).norm() <= 1e-2 * expected.norm())

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sigmahat.core.dead_units import streamlined
 from sigmahat.core.examples import as_inputs
 from sigmahat.core.network import duplicate, outputs_for
 from sigmahat.core.prediction import Prediction, Predictor
 from sigmahat.core.storage import Stored
+from sigmahat.core.streamlining import streamlined
 from sigmahat.ensemble.ensemble import Ensemble
 from sigmahat.ensemble.fitting import Factory
 from sigmahat.ensemble.members import seeded

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from pydantic import ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from sigmahat.core.choices import LIKELIHOODS, require_choice
+from sigmahat.core.choices import FOR_CLASSES, LIKELIHOODS, require_choice
 from sigmahat.data.catalogue import STANDARD_SPLITS
 from sigmahat.data.sources import source_kind
 from sigmahat.models import sources
@@ -125,7 +125,7 @@ class Study(Section):
 
     @property
     def classifies(self) -> bool:
-        return self.likelihood in ("categorical", "bernoulli")
+        return self.likelihood in FOR_CLASSES
 
     @property
     def cross_validates(self) -> bool:

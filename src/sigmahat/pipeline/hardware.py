@@ -6,13 +6,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from sigmahat.delta.estimators import DEFAULT_GB_ON_CPU
 from sigmahat.pipeline.config import Study
 
 _PACK_ON_GPU = 50  # a job divides its pack into stacks that fit in the memory
 _PACK_ON_CPU = {"mlp": 50, "lenet": 5}  # a CPU stacks the one, and trains the other one at a time
 _PACK_OTHERWISE = 10
 
-_NETWORK_GB, _FITS_GB = 4, 4
+_NETWORK_GB = 4
 # Minutes at the first attempt. A stage that is not listed runs no network.
 _MINUTES = {
     **dict.fromkeys(("train", "tune", "withhold", "trial", "fit_hybrid"), 240),
@@ -47,7 +48,7 @@ def requests(study: Study, stage: str) -> dict[str, int | Callable[..., int]]:
     """A rule's resources on a cluster. Memory and time grow with each attempt."""
     runs_networks = stage in _MINUTES
     holds_fits = runs_networks and stage not in _WITHOUT_FITS
-    gigabytes = _NETWORK_GB + holds_fits * 2 * (study.compute.memory_gb or _FITS_GB)
+    gigabytes = _NETWORK_GB + holds_fits * 2 * (study.compute.memory_gb or DEFAULT_GB_ON_CPU)
 
     def growing(first: float) -> Callable[..., int]:
         def request(wildcards: Any, attempt: int) -> int:

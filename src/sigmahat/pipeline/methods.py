@@ -15,10 +15,9 @@ from sigmahat.ensemble.hybrid import Hybrid
 from sigmahat.evaluate.calibration import Calibration, rows_needed
 from sigmahat.evaluate.dropout import MonteCarloDropout
 from sigmahat.evaluate.metrics import scores
+from sigmahat.pipeline.fits import fit_delta, fit_hybrid, saved_fit
 from sigmahat.pipeline.materials import Materials
 from sigmahat.pipeline.plan import Plan
-from sigmahat.pipeline.stages.decompose import fit_delta, saved_fit
-from sigmahat.pipeline.stages.fit_hybrid import fit_hybrid
 
 NEED_NO_CALIBRATION = ("ensemble_tuned", "paper", "paper_fgsm")
 

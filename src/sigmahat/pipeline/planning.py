@@ -11,10 +11,9 @@ from sigmahat.pipeline.code_keys import PACKAGE, code_key, stage_file
 from sigmahat.pipeline.config import Study
 from sigmahat.pipeline.hardware import pack_size
 from sigmahat.pipeline.plan import Plan, digest, members
-from sigmahat.pipeline.sections import SECOND_SETS
+from sigmahat.pipeline.sections import IDLE, SECOND_SETS
 from sigmahat.serving.folder import MANIFEST
 
-_IDLE = {"compute", "tracking"}  # sections that change no result
 _WITHOUT_THE_MODEL = (
     "prepare",
     "second_set",
@@ -110,7 +109,7 @@ def _plan_comparison(plan: Plan) -> None:
     exported = exported_methods(study), methods, study.quality.level
     _add(plan, "export", ["decompose", "fit_hybrid", "ensemble_tuned"], exported)
     results = ["reduce", "predict_delta", "time_delta", "assess", "withhold"]
-    _add(plan, "compare", results, study.model_dump(exclude=_IDLE))
+    _add(plan, "compare", results, study.model_dump(exclude=IDLE))
     plan.packs = {population: _packs(plan, population, size) for population, size in sizes.items()}
 
     compared = bool(study.bootstrap.kinds)
@@ -138,7 +137,7 @@ def _plan_benchmark(plan: Plan) -> None:
         if (label := each.data.source) in plan.trials:
             label += f" ({len(plan.trials) + 1})"
         plan.trials[label] = [f"{key}-{repeat}" for repeat in range(each.repeats)]
-    _add(plan, "summarise", [], plan.trials, plan.study.model_dump(exclude=_IDLE))
+    _add(plan, "summarise", [], plan.trials, plan.study.model_dump(exclude=IDLE))
     simulated = any(each.data.source in SIMULATED for each in sets)
     known = simulated and {"network"} < set(plan.study.methods)
     plan.table_names = ["trials", "quality", *["truth"] * known]

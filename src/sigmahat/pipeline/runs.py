@@ -27,7 +27,8 @@ def begin(plans: Sequence[Plan], plan_file: str) -> None:
             ) from None
         _held.append(lock)
     for plan in plans:
-        storage.remove_scratch(plan.folder)
+        for folder in (plan.folder, plan.work):  # the latter may be a link to a larger disk
+            storage.remove_scratch(folder)
         plan.save(plan_file)
     os.environ[_PLANS] = json.dumps([str(Path(plan.saved_in, plan_file)) for plan in plans])
 

@@ -19,6 +19,7 @@ from sigmahat.pipeline.section import Section
 
 PAPER_L2 = 0.01
 SECOND_SETS = ("mnist", "fashion-mnist", "cifar10")
+IDLE = {"compute", "tracking"}  # sections that change no result
 Replicates = Annotated[int, Field(ge=2, le=10_000)]
 
 

@@ -39,6 +39,7 @@ def scatter(
         axes.set(
             title=title, xlim=(0, None), ylim=(0, None), xlabel=f"Estimated σ (K = {fit.rank})"
         )
+        axes.locator_params("x", nbins=5)
         axes.set_ylabel(f"Bootstrap σ (B = {fit.replicates})")
     figure.axes[0].legend(loc="lower right")
     return figure

@@ -2,13 +2,12 @@
 
 import json
 import shutil
-import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from sigmahat.core.storage import PREDICTOR_FILE
+from sigmahat.core.storage import PREDICTOR_FILE, naming_a_full_disk, scratch_for
 from sigmahat.data.checksums import files_under, md5
 
 FORMAT_VERSION = 1
@@ -18,10 +17,11 @@ MANIFEST, NETWORK, CODE = "sigmahat.json", "network.safetensors", "model"
 @contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
     """Yield an empty folder that takes the place of `folder` once it is completely written."""
-    scratch, old = (folder.with_name(f".{uuid.uuid4().hex}.{folder.name}") for _ in range(2))
-    scratch.mkdir(parents=True)
+    scratch, old = scratch_for(folder), scratch_for(folder)
     try:
-        yield scratch
+        with naming_a_full_disk(folder):
+            scratch.mkdir(parents=True)
+            yield scratch
         if folder.exists():
             folder.rename(old)
         scratch.rename(folder)

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from sigmahat.core.choices import FOR_CLASSES
 from sigmahat.core.storage import Array
 from sigmahat.data.labels import sorted_labels
 from sigmahat.data.limits import MOST_CLASSES
@@ -23,11 +24,11 @@ def read_target(
             raise table.fault(
                 name, fractions, "is no class. For a quantity, set likelihood to heteroscedastic."
             )
-        if likelihood not in ("categorical", "bernoulli"):
+        if likelihood not in FOR_CLASSES:
             return numbers
         spelled = {value: f"{value:.15g}" for value in numbers.dropna().unique()}
         return numbers.map(spelled).astype("str").where(numbers.notna())
-    if likelihood not in ("categorical", "bernoulli"):
+    if likelihood not in FOR_CLASSES:
         raise ValueError(
             f"{table.origin}: the target {name!r} does not hold numbers. For class labels, set "
             "likelihood to categorical."
@@ -37,7 +38,7 @@ def read_target(
 
 def encode_targets(targets: pd.DataFrame, likelihood: str) -> tuple[Array, list[str]]:
     """Class numbers [n] or values [n, D], and the names of the classes if there are any."""
-    if likelihood not in ("categorical", "bernoulli"):
+    if likelihood not in FOR_CLASSES:
         return targets.to_numpy(float), []
     if likelihood == "bernoulli" and targets.shape[1] > 1:
         return np.column_stack([_yes_or_no(targets[name]) for name in targets]), []

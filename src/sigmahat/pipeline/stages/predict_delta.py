@@ -5,26 +5,28 @@ from itertools import product
 from torch import nn
 
 from sigmahat.core import storage
+from sigmahat.core.network import fingerprint
 from sigmahat.core.storage import Array
 from sigmahat.delta.estimators import ESTIMATORS
 from sigmahat.pipeline.compute import claimed_device
+from sigmahat.pipeline.fits import full_fit, is_saved, saved_fit
 from sigmahat.pipeline.materials import Materials
 from sigmahat.pipeline.plan import Plan, members
-from sigmahat.pipeline.stages.decompose import full_fit, saved_fit
 
 
 def run(plan: Plan, pack: str) -> None:
     path, partial = plan.delta_predictions(pack), plan.delta_predictions(f"{pack}-unfinished")
-    arrays = storage.read(partial).arrays if partial.exists() else {}
+    done, arrays = storage.read(partial) if partial.exists() else ({}, {})
     with claimed_device(plan.study.compute) as device:
         materials = Materials.of(plan, device)
         networks = materials.saved(plan, "delta", pack).networks
         for repetition, network in zip(members(pack), networks, strict=True):
-            if not any(name.startswith(f"{repetition}/") for name in arrays):
+            if done.get(str(repetition)) != (weights := fingerprint(network)):
+                done[str(repetition)] = weights
                 found = _predictions(plan, materials, repetition, network)
                 arrays |= {f"{repetition}/{name}": values for name, values in found.items()}
-                if not plan.delta_fit(repetition).exists():  # a kill would cost that fit again
-                    storage.write(partial, {}, arrays)
+                if not is_saved(plan, repetition, network):  # a kill would cost that fit again
+                    storage.write(partial, done, arrays)
     storage.write(path, plan.header("predict_delta"), arrays)
     partial.unlink(missing_ok=True)
 
@@ -33,11 +35,12 @@ def _predictions(
     plan: Plan, materials: Materials, repetition: int, network: nn.Module
 ) -> dict[str, Array]:
     settings, found = plan.study.delta, {}
-    if plan.delta_fit(repetition).exists():
+    if is_saved(plan, repetition, network):
         delta = saved_fit(plan, repetition, network)
     else:
         delta = full_fit(materials, network)
-        size = sum(array.nbytes for array in (stored := delta.stored()).arrays.values())
+        stored = delta.stored()
+        size = sum(array.nbytes for array in stored.arrays.values())
         if size * settings.repetitions <= plan.study.compute.fits_gb * 1e9:  # most units are dead
             storage.write(plan.delta_fit(repetition), *stored)
     cases = list(product(settings.estimators, settings.ranks))

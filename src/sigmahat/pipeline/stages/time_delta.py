@@ -2,9 +2,9 @@
 
 from sigmahat.core import storage
 from sigmahat.pipeline.compute import Stopwatch, claimed_device, describe
+from sigmahat.pipeline.fits import fit_delta, saved_fit, warm_up
 from sigmahat.pipeline.materials import Materials
 from sigmahat.pipeline.plan import Plan
-from sigmahat.pipeline.stages.decompose import fit_delta, saved_fit, warm_up
 
 
 def run(plan: Plan) -> None:

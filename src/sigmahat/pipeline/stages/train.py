@@ -1,5 +1,6 @@
 """Train one pack of networks, and take the statistics of the paper's Table 1."""
 
+import time
 from pathlib import Path
 
 import numpy as np
@@ -7,11 +8,11 @@ from torch import Tensor
 
 import sigmahat.ensemble.trainer  # noqa: F401 (loads Lightning now, outside the timed training)
 from sigmahat.core import storage
-from sigmahat.core.dead_units import streamlined
 from sigmahat.core.likelihoods import Gaussian, Likelihood
 from sigmahat.core.network import outputs_for
 from sigmahat.core.objective import measure_objective
 from sigmahat.core.storage import Array
+from sigmahat.core.streamlining import streamlined
 from sigmahat.ensemble.checkpoint import remove_checkpoint
 from sigmahat.ensemble.ensemble import Ensemble
 from sigmahat.ensemble.fitting import CostListener
@@ -50,10 +51,10 @@ def run(plan: Plan, population: str, pack: str) -> None:
 def _train(
     plan: Plan, materials: Materials, population: str, pack: str, log_costs: CostListener
 ) -> None:
-    watch, trained_steps = Stopwatch(materials.device), []
+    watch, moments = Stopwatch(materials.device), []
 
     def on_progress(step: int, costs: list[float]) -> None:
-        trained_steps.append(step)
+        moments.append(time.perf_counter())
         with watch.phase("tracking"):
             log_costs(step, costs)
 
@@ -64,9 +65,10 @@ def _train(
         else:
             extras = {"on_progress": on_progress, "checkpoint": plan.checkpoint(population, pack)}
             ensemble = materials.fit(population, members(pack), examples, **extras)
-    seconds = (watch.seconds["fit"] - watch.seconds.get("tracking", 0)) / len(ensemble)
+    seconds = watch.seconds["fit"] - watch.seconds.get("tracking", 0)
     # A resumed job is charged for the steps that it inherited, at its own pace.
-    seconds *= len(ensemble.history) / max(1, len(trained_steps))
+    pace = float(np.median(np.diff(moments))) if len(moments) > 1 else seconds
+    seconds = (seconds + pace * (len(ensemble.history) - len(moments))) / len(ensemble)
     header, arrays = ensemble.stored()
     cost = {"train_s": seconds, "device": describe(materials.device)}
     storage.write(plan.networks(population, pack), header | cost, arrays)

@@ -4,6 +4,7 @@ import pandas as pd
 
 from sigmahat.core import storage
 from sigmahat.pipeline.plan import Plan
+from sigmahat.pipeline.sections import IDLE
 from sigmahat.report.page import benchmark_page, comparison_page
 from sigmahat.report.paper import paper_for
 
@@ -11,7 +12,7 @@ from sigmahat.report.paper import paper_for
 def run(plan: Plan) -> None:
     study = plan.study
     plan.remove_outdated()
-    settings = study.model_dump(mode="json", exclude={"compute", "tracking"})
+    settings = study.model_dump(mode="json", exclude=IDLE)
     settings["data"] = study.data.model_dump(exclude_defaults=True)
     tables = {path.stem: pd.read_csv(path) for path in plan.tables}
     figures = {path.stem: path.read_bytes() for path in plan.figures}
