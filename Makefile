@@ -16,7 +16,7 @@ test-slurm: install
 # For a GPU host's own Python, with torch, Lightning, pytest and hypothesis. Downloads nothing.
 gpu: export PYTHONPATH := src:$(PYTHONPATH)
 gpu:
-	$(PYTHON) -c 'import torch; print(torch.cuda.get_device_name())'
+	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU here.")'
 	$(PYTHON) -m pytest -q tests/ensemble/test_gpu_path.py tests/ensemble/test_training.py tests/delta/test_posterior.py
 	$(PYTHON) benchmarks/training.py mnist --device cuda --random-data
 	$(PYTHON) benchmarks/training.py cifar10 --device cuda --random-data
