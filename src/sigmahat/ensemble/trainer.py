@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 import lightning
@@ -21,6 +21,7 @@ from sigmahat.ensemble.steps import Group
 # Optimiser steps per Lightning step and per point of the cost curve: Lightning's own overhead
 # would otherwise exceed the arithmetic of a small network.
 STRIDE = 100
+_MANY_WEIGHTS = 20_000  # in a group; for fewer, the quick products cost more than they save
 
 
 class PackModule(lightning.LightningModule):
@@ -34,10 +35,15 @@ class PackModule(lightning.LightningModule):
 
     def training_step(self, span: slice) -> None:
         steps = range(span.start, span.stop)
-        with quick_products(self.groups[0].task.device):
+        with self._products():
             costs = torch.cat([group.advance(steps) for group in self.groups])
         self._refuse_divergence(costs, steps)
         self.listener(steps.stop, costs.tolist())
+
+    def _products(self) -> AbstractContextManager[None]:
+        first = self.groups[0]
+        weights = sum(map(torch.numel, first.weights()))
+        return quick_products(first.task.device) if weights >= _MANY_WEIGHTS else nullcontext()
 
     def _refuse_divergence(self, costs: Tensor, steps: range) -> None:
         members = [member for group in self.groups for member in group.members]
