@@ -181,3 +181,7 @@ def kill(producer, consumer, units, size=1e-30):
     producer.weight[units] *= size
     producer.bias[units] *= size
     consumer.weight.view(len(consumer.weight), len(producer.weight), -1)[:, units] *= size
+
+
+def flat(network):
+    return torch.cat([tensor.flatten().double().cpu() for tensor in network.state_dict().values()])

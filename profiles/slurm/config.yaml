@@ -9,8 +9,8 @@ latency-wait: 60
 
 # Each rule requests memory, time and, with `compute.device: cuda`, a GPU. To change that:
 # set-resources:
-#   train: {mem_mb: 16000, runtime: 600, slurm_partition: gpu}
-# default-resources: {slurm_account: my-project}
+#   train: {mem_mb: 16000, runtime: 600}
+# default-resources: {slurm_account: my-project, slurm_partition: gpu}
 
 # For curves while jobs train, set MLFLOW_TRACKING_URI or the config's tracking.uri to a server.
 

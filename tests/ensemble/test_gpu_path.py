@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from cases import Wired, mlp, problem, targets
+from cases import Wired, flat, mlp, problem, targets
 from oracles import Oracle, relative_error
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -92,10 +92,6 @@ CASES = {
         {"likelihood": "heteroscedastic", "beta": 0.5},
     ),
 }
-
-
-def flat(network):
-    return torch.cat([tensor.flatten().double().cpu() for tensor in network.state_dict().values()])
 
 
 @pytest.mark.parametrize("device", ["cpu", GPU])

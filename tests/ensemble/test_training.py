@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 import torch
-from cases import ARCHITECTURES, WIDTHS, Wired, mlp, problem, targets
+from cases import ARCHITECTURES, WIDTHS, Wired, flat, mlp, problem, targets
 from oracles import Oracle, distribution, relative_error
 from torch import nn
 
@@ -14,10 +14,6 @@ from sigmahat.ensemble import fitting, groups, stack_sizes
 from sigmahat.models.lenet import lenet
 
 SHORT = {"likelihood": "categorical", "l2": 0.01, "steps": 30, "batch_size": 16, "device": "cpu"}
-
-
-def flat(network):
-    return torch.cat([tensor.flatten().double() for tensor in network.state_dict().values()])
 
 
 @pytest.fixture

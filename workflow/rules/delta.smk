@@ -26,7 +26,7 @@ for plan in comparisons:
         input:
             ancient(plan.ready),
             plan.trained("delta", plan.packs["delta"][0]),
-            [plan.spectra(plan.packs["delta"][0])] * plan.study.times_its_own_fit,
+            [plan.spectra(plan.packs["delta"][0])] * plan.study.times_the_saved_fit,
         output: plan.result("time_delta")
         log: plan.log("time_delta")
         threads: plan.study.compute.threads

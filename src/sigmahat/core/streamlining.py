@@ -13,10 +13,9 @@ _WORTH_POOLING_EARLY = 8  # rows
 
 def streamlined(module: nn.Module, inputs: Inputs) -> nn.Module:
     """The quickest equivalent of the module for one pass over `inputs`."""
-    weights = sum(weight.numel() for weight in module.parameters())
     if (rows := row_count(inputs)) < _WORTH_POOLING_EARLY:
         return module
-    probe = probe_of(inputs)
+    probe, weights = probe_of(inputs), sum(weight.numel() for weight in module.parameters())
     if rows * weights >= _WORTH_TRACING:
         if shrunk := shrink(module, probe):
             module = shrunk.module

@@ -132,7 +132,7 @@ class Study(Section):
         return self.training.l2 == "auto" and not self.model.weights
 
     @property
-    def times_its_own_fit(self) -> bool:
+    def times_the_saved_fit(self) -> bool:
         """Whether the timing table's Delta fit is the one that the study makes anyway."""
         return len(self.delta.estimators) == 1 and self.timing.rank == self.delta.max_rank
 

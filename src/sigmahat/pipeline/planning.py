@@ -97,7 +97,7 @@ def _plan_comparison(plan: Plan) -> None:
         _add(plan, "reduce", ["predict_members"], study.bootstrap.sizes)
     _add(plan, "decompose", ["train"], estimators, delta.max_rank, delta.sketch)
     _add(plan, "predict_delta", ["decompose"], delta.ranks)
-    timed = "decompose" if study.times_its_own_fit else "train"
+    timed = "decompose" if study.times_the_saved_fit else "train"
     _add(plan, "time_delta", [timed], estimators, study.timing.rank, delta.sketch)
     if "hybrid" in study.methods:
         _add(plan, "fit_hybrid", ["train"], study.ensemble.members, delta.max_rank)

@@ -23,12 +23,11 @@ def run(plan: Plan, pack: str) -> None:
     with claimed_device(plan.study.compute) as device:
         materials = Materials.of(plan, device)
         networks = materials.saved(plan, "delta", pack).networks
+        kept = surely_kept(plan.study, networks[0])
         for repetition, network in zip(members(pack), networks, strict=True):
+            if repetition >= kept or is_saved(plan, repetition, network):
+                continue  # left to predict_delta, or done before this job was interrupted
             watch = Stopwatch(device)
-            if is_saved(plan, repetition, network) or repetition >= surely_kept(
-                plan.study, network
-            ):
-                continue  # done before this job was interrupted, or left to predict_delta
             if not repetition:
                 warm_up(materials, network)
             with watch.phase("initial_s"):

@@ -13,10 +13,11 @@ def run(plan: Plan) -> None:
     with claimed_device(study.compute) as device:
         materials, devices = Materials.of(plan, device), {describe(device)}
         network = materials.saved(plan, "delta", plan.packs["delta"][0]).networks[0]
-        warm_up(materials, network)
+        if not study.times_the_saved_fit:
+            warm_up(materials, network)
         for estimator in study.delta.estimators:
             watch = Stopwatch(device)
-            if study.times_its_own_fit:
+            if study.times_the_saved_fit:
                 delta = saved_fit(plan, 0, network)
                 header = storage.read_header(plan.delta_fit(0))
                 watch.seconds["initial_s"] = header["initial_s"]
