@@ -163,12 +163,11 @@ def test_a_thousand_classes_stay_in_the_budget():
     assert float(result.stdout) < 0.2
 
 
-def test_a_loader_predicts_in_its_order_unless_it_shuffles():
+def test_a_loader_predicts_in_its_data_sets_order():
     model, x, y = problem()
     delta, rows = sh.Delta.fit(model, (x, y), **SETTINGS), TensorDataset(x, y)
-    assert torch.equal(delta.predict(DataLoader(rows, 7)).mean, delta.predict(x).mean)
-    with pytest.raises(ValueError, match="shuffles"):
-        delta.predict(DataLoader(rows, shuffle=True))
+    for loader in (DataLoader(rows, 7), DataLoader(rows, shuffle=True)):
+        assert torch.equal(delta.predict(loader).mean, delta.predict(x).mean)
 
 
 def test_lowering_l2_past_the_fits_precision_warns(monkeypatch):

@@ -4,6 +4,7 @@ A unit is dead when its incoming and its outgoing weights are all negligible and
 between keep zero at zero. It then adds nothing to any output, gradient or Jacobian.
 """
 
+import threading
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -13,9 +14,13 @@ from torch import Tensor, fx, nn
 from torch.fx.passes.shape_prop import ShapeProp
 from torch.nn import functional
 
-from sigmahat.core.examples import Inputs
+from sigmahat.core.calls import is_scripted
+from sigmahat.core.examples import Inputs, row_count, take_rows
+from sigmahat.core.layouts import use_channels_last
 from sigmahat.core.modes import evaluating
-from sigmahat.core.network import duplicate, outputs_for, placed, use_channels_last
+from sigmahat.core.network import duplicate, held_by, placed
+from sigmahat.core.random_state import all_seeded
+from sigmahat.core.trials import behave_alike
 
 NEGLIGIBLE = 1e-6  # of the layer's largest weight
 
@@ -48,11 +53,13 @@ def shrink(
     """A copy of the module without its dead units, or with just the given `units`.
 
     None when there is nothing to remove, or the copy would not give the same outputs on `probe`.
+    The copy serves only the mode that the module is in.
     """
-    if not isinstance(probe, Tensor) or not _has_dead_rows(module):
+    if not isinstance(probe, Tensor) or not _has_dead_rows(module) or is_scripted(module):
         return None
     try:
-        graph = _trace(module, probe)
+        with all_seeded(0, next(module.parameters()).device):
+            graph = _trace(module, placed(probe, module))
         links = _links(graph)
         # Given units were checked before, and this probe's outputs may happen to be near zero.
         floor = 1 if units else 0
@@ -61,11 +68,10 @@ def shrink(
             return None
         positions = _cut(graph, links, units)
         use_channels_last(graph, probe)
-        expected, outputs = outputs_for(module, probe), outputs_for(graph, probe)
+        plain, smaller = map(duplicate, (module, graph)) if module.training else (module, graph)
     except Exception:  # tracing runs the user's forward on proxies, which can fail in any way
         return None
-    allowed = 1e-5 * (expected.norm() + floor)
-    if outputs.shape != expected.shape or (outputs - expected).norm() > allowed:
+    if not behave_alike(plain, smaller, probe, gradients=False, tolerance=1e-5, floor=floor):
         return None
     return Shrunk(graph, units, positions)
 
@@ -88,13 +94,33 @@ def _operation(graph: fx.GraphModule, node: fx.Node) -> Any:
     return type(graph.get_submodule(str(node.target))) if node.op == "call_module" else node.target
 
 
-def _trace(module: nn.Module, probe: Tensor) -> fx.GraphModule:
+class _Tracer(fx.Tracer):
+    """Tracing takes over the calls of all modules in the process, even those of other threads."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._thread = threading.get_ident()
+
+    def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        if threading.get_ident() != self._thread:
+            return forward(*args, **kwargs)
+        return super().call_module(m, forward, args, kwargs)
+
+
+def _numbers(module: nn.Module) -> list[float]:
+    return [value for value in held_by(module) if isinstance(value, int | float)]
+
+
+def _trace(module: nn.Module, probe: Inputs) -> fx.GraphModule:
     """The module's graph, with each way of flattening rewritten to one that fits any width."""
-    graph = fx.symbolic_trace(duplicate(module))
+    traced = duplicate(module)
+    graph = fx.GraphModule(traced, _Tracer().trace(traced))
+    if _numbers(traced) != _numbers(module):
+        raise ValueError("The graph would stop a count that forward keeps.")
     if len(dict(graph.named_parameters())) != len(dict(module.named_parameters())):
         raise ValueError("The graph leaves out some weights.")
     with torch.no_grad(), evaluating(graph):
-        ShapeProp(graph).propagate(placed(probe[:2], graph))
+        ShapeProp(graph).propagate(take_rows(probe, torch.arange(min(2, row_count(probe)))))
     for node in graph.graph.nodes:
         if _operation(graph, node) in _RESHAPES:
             source = node.args[0]

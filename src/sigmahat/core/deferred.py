@@ -149,7 +149,8 @@ def _halves(
 
 
 class Unfollowable(Exception):
-    """A stand-in went where its gradient would be lost, such as a custom autograd function."""
+    """A stand-in went where its gradient would be lost, such as a custom autograd function, or a
+    copy that stood in for a view missed a write."""
 
 
 class _Deferred(Tensor):
@@ -200,6 +201,18 @@ class Deferring(TorchFunctionMode):
         super().__init__()
         self.runs: list[list[bool]] = []
         self._differentiating = torch.is_grad_enabled()
+        self._unlinked: list[tuple[Tensor, int]] = []
+
+    def require_views_unwritten(self) -> None:
+        if any(tensor._version != version for tensor, version in self._unlinked):
+            raise Unfollowable
+
+    def _view(self, source: Tensor, *shape: Any) -> Tensor:
+        """`reshape` also takes the channels-last layout, but by copying it."""
+        result = source.reshape(*shape)
+        if result._base is None and not source.is_inference():
+            self._unlinked += [(tensor, tensor._version) for tensor in (source, result)]
+        return result
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -213,5 +226,5 @@ class Deferring(TorchFunctionMode):
                 self.runs.append(convolution.runs)
                 return _Deferred(_Block(convolution, torch.is_grad_enabled()))
         if func is Tensor.view and len(args) > 1 and not isinstance(args[1], torch.dtype):
-            func = Tensor.reshape  # which also takes the channels-last layout
+            return self._view(*_real(args))
         return func(*args, **kwargs)

@@ -1,15 +1,16 @@
 """Users' data, in any of its accepted forms, as tensors that can be indexed by row."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, sampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
-_SHUFFLERS = (sampler.RandomSampler, sampler.SubsetRandomSampler, sampler.WeightedRandomSampler)
+from sigmahat.core.conversion import Padded, as_tensor, as_tensors
+from sigmahat.core.loaders import in_order
 
 Inputs = Tensor | tuple[Any, ...] | dict[str, Any]
 """A tensor, or a tuple or dict of them, with one row per example."""
@@ -21,7 +22,8 @@ def map_inputs(function: Callable[..., Any], *inputs: Any) -> Any:
     if isinstance(first, Mapping):
         return {key: map_inputs(function, *(each[key] for each in inputs)) for key in first}
     if isinstance(first, tuple | list):
-        return tuple(map_inputs(function, *parts) for parts in zip(*inputs, strict=True))
+        mapped = (map_inputs(function, *parts) for parts in zip(*inputs, strict=True))
+        return Padded(*mapped) if isinstance(first, Padded) else tuple(mapped)
     return function(*inputs)
 
 
@@ -72,32 +74,31 @@ class Examples:
 
 
 def as_inputs(inputs: Any) -> Inputs:
-    """Inputs to predict for. Of a Dataset's or DataLoader's tuples, the last part is the target."""
-    if isinstance(inputs, DataLoader) and isinstance(inputs.sampler, _SHUFFLERS):
-        raise ValueError(
-            "The DataLoader shuffles, so predictions would come in random order. Pass its dataset."
-        )
-    if isinstance(inputs, Dataset | DataLoader):
-        inputs = _read_all(inputs)
-        if isinstance(inputs, tuple):
+    """Inputs to predict for. Of examples that are tuples, the last part is the target."""
+    if isinstance(inputs, Dataset | DataLoader) or _lists_examples(inputs, tuple):
+        inputs = _read_all(inputs, predicting=True)
+        if type(inputs) is tuple:
             inputs = inputs[0] if len(inputs) <= 2 else inputs[:-1]
-    inputs = map_inputs(_as_tensor, inputs)
+    inputs = as_tensors(inputs)
     _check_rows(inputs, "inputs")
     return inputs
 
 
 def as_examples(data: Any) -> Examples:
-    """Training data: `(inputs, targets)`, or a Dataset or DataLoader that yields such pairs."""
+    """Training data: `(inputs, targets)`, or a list, Dataset or DataLoader of such pairs."""
     if isinstance(data, Examples):
         return data
-    if isinstance(data, Dataset | DataLoader):
-        data = _read_all(data)
+    if isinstance(data, Iterator) and not isinstance(data, Dataset):
+        data = list(data)
+    if isinstance(data, Dataset | DataLoader) or _lists_examples(data, tuple, list):
+        data = _read_all(data, predicting=False)
     if not isinstance(data, tuple | list) or len(data) < 2:
         raise TypeError(
-            "Data must be (inputs, targets), or a Dataset or DataLoader that yields such pairs."
+            "Data must be (inputs, targets), or a list, Dataset or DataLoader of such pairs."
         )
-    inputs = as_inputs(data[0] if len(data) == 2 else data[:-1])
-    targets = _as_tensor(data[-1])
+    inputs = as_tensors(data[0] if len(data) == 2 else tuple(data[:-1]))
+    _check_rows(inputs, "inputs")
+    targets = as_tensor(data[-1])
     _check_rows(targets, "targets")
     if row_count(inputs) != len(targets):
         raise ValueError(
@@ -107,13 +108,11 @@ def as_examples(data: Any) -> Examples:
     return Examples(inputs, targets)
 
 
-def _as_tensor(values: Any) -> Tensor:
-    if isinstance(values, Tensor):
-        return values.detach()
-    array = np.asarray(values)
-    if array.dtype.kind not in "biuf":
-        raise TypeError(f"Data must be numeric, not {array.dtype}. Encode text as numbers first.")
-    return torch.from_numpy(np.require(array, requirements=["C", "W"]))
+def _lists_examples(data: Any, *kinds: type) -> bool:
+    """Whether it is a list of examples, each of one of these kinds, rather than of their parts."""
+    if not (isinstance(data, list) and data and type(data[0]) in kinds and len(data[0]) > 1):
+        return False
+    return all(type(row) is type(data[0]) and len(row) == len(data[0]) for row in data)
 
 
 def _check_rows(inputs: Inputs, name: str) -> None:
@@ -132,29 +131,63 @@ def _check_rows(inputs: Inputs, name: str) -> None:
             raise ValueError(f"Row {row} of the {name} holds NaN or infinity. Fill or drop it.")
 
 
-def _read_all(source: Dataset[Any] | DataLoader[Any]) -> Inputs:
+def _read_all(source: Any, predicting: bool) -> Inputs:
+    if isinstance(source, list):
+        rows = (tuple(map(as_tensors, row)) for row in source)
+        return _joined([map_inputs(lambda tensor: tensor[None], row) for row in rows])
     loader = source if isinstance(source, DataLoader) else DataLoader(source, batch_size=1024)
-    if loader.drop_last:
-        raise ValueError("The DataLoader has drop_last=True, which loses examples. Turn it off.")
+    loader = in_order(loader, predicting)
     if not isinstance(loader.dataset, IterableDataset):
-        _refuse_random(loader.dataset)
-    batches = list(loader)
-    if not batches:
+        _refuse_random(loader)
+        if predicting:
+            _refuse_reordering(loader)
+    if not (batches := list(map(as_tensors, loader))):
         raise ValueError("The data are empty. Give at least one example.")
+    return _joined(batches)
+
+
+def _joined(batches: Sequence[Any]) -> Any:
+    first = batches[0]
+    if isinstance(first, Padded):
+        return Padded.joined(batches)
+    if isinstance(first, dict):
+        return {key: _joined([batch[key] for batch in batches]) for key in first}
+    if isinstance(first, tuple):
+        return tuple(map(_joined, zip(*batches, strict=True)))
     try:
-        return map_inputs(lambda *parts: torch.cat(parts), *batches)
+        return torch.cat(list(batches))
     except RuntimeError as error:
-        raise ValueError("Batches differ in shape. Pad all examples to one size.") from error
+        raise ValueError("The examples differ in shape. Pad them all to one size.") from error
 
 
-def _refuse_random(dataset: Any) -> None:
+def _are_same(first: Inputs, second: Inputs) -> bool:
+    return all(
+        a.shape == b.shape and a.isclose(b, equal_nan=True).all()
+        for a, b in zip(tensors_in(first), tensors_in(second), strict=True)
+    )
+
+
+def _refuse_random(loader: Any) -> None:
     """The data are read once, so augmentation would freeze into one arbitrary draw."""
-
-    def same(first: Any, second: Any) -> Any:
-        return _as_tensor(first).isclose(_as_tensor(second), equal_nan=True).all()
-
-    for row in range(min(len(dataset), 32)):
-        if not all(tensors_in(map_inputs(same, dataset[row], dataset[row]))):
+    batches = loader.batch_sampler or ([key] for key in loader.sampler)
+    for row in islice(chain.from_iterable(batches), 32):
+        if not _are_same(as_tensors(loader.dataset[row]), as_tensors(loader.dataset[row])):
             raise ValueError(
                 f"Example {row} changes from one read to the next. Turn off random augmentation."
             )
+
+
+def _refuse_reordering(loader: Any) -> None:
+    """A collate_fn may sort its batch, as by length, where no sampler shows it."""
+    if not loader.batch_sampler or loader.collate_fn is default_collate:
+        return
+    rows = loader.batch_sampler[0]
+    forwards, backwards = (
+        as_tensors(loader.collate_fn([loader.dataset[row] for row in each]))
+        for each in (rows, rows[::-1])
+    )
+    if not _are_same(forwards, map_inputs(lambda tensor: tensor.flip(0), backwards)):
+        raise ValueError(
+            "The DataLoader's collate_fn reorders the rows of a batch or changes them at random, "
+            "so predictions could not be matched to them. Use one that keeps them as they come."
+        )

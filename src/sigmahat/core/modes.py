@@ -1,4 +1,4 @@
-"""torch's switches, set for the length of a block and then put back."""
+"""torch's switches, set for the length of a block and then put back. Other threads wait."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.backends import cuda, cudnn
+from torch.backends import cuda, cudnn, mha
+
+from sigmahat.core.turns import own_turn
 
 
 @contextmanager
 def _switched(settings: Iterable[tuple[Any, str, bool]]) -> Iterator[None]:
-    with ExitStack() as restore:
+    with own_turn(), ExitStack() as restore:
         for owner, name, value in settings:
             with suppress(RuntimeError):  # torch hides TF32 flags that were set by its newer API
                 if (before := getattr(owner, name)) != value:
@@ -34,6 +36,19 @@ def differentiable_rnns(module: nn.Module) -> AbstractContextManager[None]:
     """cuDNN's RNNs have no backward pass in evaluation mode, and no second derivative."""
     recurrent = any(isinstance(layer, nn.RNNBase) for layer in module.modules())
     return _switched([(cudnn, "enabled", False)] if recurrent else [])
+
+
+@contextmanager
+def attention_as_trained() -> Iterator[None]:
+    """Where no gradient is needed, torch's transformers take a path that is another function: it
+    zeroes the padded positions, and reads a mask of floats as one of booleans."""
+    with own_turn():
+        before = mha.get_fastpath_enabled()
+        try:
+            mha.set_fastpath_enabled(False)
+            yield
+        finally:
+            mha.set_fastpath_enabled(before)
 
 
 @contextmanager

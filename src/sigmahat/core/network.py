@@ -2,67 +2,25 @@
 
 import copy
 import hashlib
-import inspect
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from sigmahat.core.allocator import reuse_freed_memory
-from sigmahat.core.examples import Inputs, map_inputs, row_count, spans, take_rows
+from sigmahat.core.calls import call, is_scripted
+from sigmahat.core.examples import Inputs, row_count, spans, take_rows
 from sigmahat.core.modes import evaluating
+from sigmahat.core.placement import placed
+from sigmahat.core.states import as_array, described, settled_state
 
 EVALUATION_BATCH = 256
 
-
-def call(module: nn.Module, inputs: Inputs, state: dict[str, Tensor] | None = None) -> Tensor:
-    """Run the module, with `state` in place of its own tensors if given."""
-    args, kwargs = _arguments(module, inputs)
-    if state is None:
-        outputs = module(*args, **kwargs)
-    else:
-        outputs = torch.func.functional_call(module, state, args, kwargs)
-    count = row_count(inputs)
-    if not isinstance(outputs, Tensor):
-        raise TypeError(
-            f"The model returns a {type(outputs).__name__}. Wrap it so that it returns one tensor."
-        )
-    # A model that ends in squeeze() drops the batch axis of a single example.
-    if count > 1 and outputs.shape[:1] != (count,):
-        raise ValueError(
-            f"For {count} examples the model returns shape {tuple(outputs.shape)}. "
-            "It must return one row per example."
-        )
-    return outputs.reshape(count, -1)
-
-
-def _arguments(module: nn.Module, inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Unpack a tuple or dict, unless `forward` takes it whole."""
-    if isinstance(inputs, Tensor):
-        return (inputs,), {}
-    args, kwargs = (inputs, {}) if isinstance(inputs, tuple) else ((), inputs)
-    try:
-        _signature(type(module).forward).bind(module, *args, **kwargs)
-    except TypeError:
-        return (inputs,), {}
-    return args, kwargs
-
-
-@cache
-def _signature(forward: Any) -> inspect.Signature:
-    return inspect.signature(forward)
-
-
-def placed(inputs: Inputs, module: nn.Module) -> Inputs:
-    """Inputs on the module's device, and floats in its precision."""
-    weight = next(module.parameters())
-
-    def place(tensor: Tensor) -> Tensor:
-        return tensor.to(weight.device, weight.dtype if tensor.is_floating_point() else None)
-
-    return map_inputs(place, inputs)
+# A script ignores the switch in `attention_as_trained`, but heeds these.
+_NO_FAST_ATTENTION = {"use_nested_tensor": False, "activation_relu_or_gelu": 0}
 
 
 @torch.no_grad()
@@ -80,7 +38,7 @@ def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
 def gradient_of(total: Tensor, weights: Iterable[Tensor]) -> Tensor:
     """As one vector, with zeros for weights that play no part."""
     parts = torch.autograd.grad(total, list(weights), materialize_grads=True)
-    return torch.cat([part.flatten() for part in parts])
+    return torch.cat([part.to_dense().flatten() for part in parts])
 
 
 def held_by(module: nn.Module) -> Iterator[Any]:
@@ -92,51 +50,65 @@ def tensors_of(module: nn.Module) -> dict[str, Tensor]:
     return dict([*module.named_parameters(), *module.named_buffers()])
 
 
+def lazy_names(module: nn.Module) -> list[str]:
+    """Of the weights and buffers that are still to be given their shapes."""
+    return [name for name, tensor in tensors_of(module).items() if nn.parameter.is_lazy(tensor)]
+
+
 def working_copy(model: nn.Module, device: torch.device | str | None = None) -> nn.Module:
     """A private copy in at least float32, so that the user's model is never touched."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
     if not trainable(model):
         raise ValueError("The model has no trainable weights. Call requires_grad_() on some.")
+    if lazy := lazy_names(model):
+        raise ValueError(
+            f"The model's {lazy[0]} belongs to a lazy layer, and has no values yet. Load the "
+            "trained weights first, or have make_model run a batch through the model."
+        )
     reuse_freed_memory()
     module = duplicate(model)
     module.zero_grad()
+    for layer in module.modules():
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+            layer.sparse = False  # the same function, and open to the fast paths
+        if isinstance(layer, torch.jit.ScriptModule):
+            for name in filter(partial(hasattr, layer), _NO_FAST_ATTENTION):
+                setattr(layer, name, _NO_FAST_ATTENTION[name])
     double = any(weight.dtype == torch.float64 for weight in module.parameters())
     return module.to(device=device, dtype=torch.float64 if double else torch.float32)
 
 
-def use_channels_last(module: nn.Module, probe: Inputs) -> None:
-    """Convolutions and pooling are much faster in this layout, but `Tensor.view` rejects it."""
-    if not any(isinstance(layer, nn.Conv2d) for layer in module.modules()):
-        return
-    for layout in (torch.channels_last, torch.contiguous_format):
-        for weight in module.parameters():
-            if weight.ndim == 4:
-                weight.data = torch.empty_like(weight, memory_format=layout).copy_(weight.data)
-        try:
-            outputs_for(module, probe)
-        except RuntimeError:
-            continue
-        return
-
-
 def loose_tensors(module: nn.Module) -> list[Tensor]:
     """Those that layers hold outside the state dict."""
-    saved = {id(tensor) for tensor in module.state_dict(keep_vars=True).values()}
+    saved = {id(tensor) for tensor in tree_leaves(module.state_dict(keep_vars=True))}
     held = (*held_by(module), *module.buffers())
     return [t for t in held if isinstance(t, Tensor) and id(t) not in saved]
 
 
-def duplicate(module: nn.Module) -> nn.Module:
-    """deepcopy alone refuses computed tensors, such as those that prune or a cache leave."""
-    computed = {id(t): t.detach().clone() for t in loose_tensors(module) if not t.is_leaf}
-    return copy.deepcopy(module, computed)
+def duplicate(module: nn.Module, share_weights: bool = False) -> nn.Module:
+    """deepcopy alone refuses computed tensors, such as prune leaves, and lazy buffers."""
+    ready = {id(t): t.detach().clone() for t in loose_tensors(module) if not t.is_leaf}
+    for lazy in filter(nn.parameter.is_lazy, module.buffers()):
+        ready[id(lazy)] = nn.UninitializedBuffer().to(lazy.device, lazy.dtype)
+    if share_weights:
+        ready |= {id(weight): weight for weight in module.parameters()}
+    twin = copy.deepcopy(module, ready)
+    if is_scripted(module):  # whose copied weights are results of the originals
+        for weight, original in zip(twin.parameters(), module.parameters(), strict=True):
+            if weight is not original:
+                weight.detach_().requires_grad_(original.requires_grad)
+    return twin
 
 
-def fingerprint(module: nn.Module) -> str:
-    """A digest of the names, shapes and values of all weights and buffers."""
+def fingerprint(module: nn.Module, settled: bool = True) -> str:
+    """A digest of the names, shapes and values of all weights and buffers, and of extra state.
+    If `settled`, it is one that using the model does not change."""
     digest = hashlib.sha256()
-    for name, tensor in module.state_dict().items():
-        digest.update(f"{name}{tuple(tensor.shape)}".encode())
-        digest.update(tensor.cpu().contiguous().numpy().tobytes())
+    for name, value in (settled_state(module) if settled else module.state_dict()).items():
+        if isinstance(value, Tensor):
+            digest.update(f"{name}{tuple(value.shape)}".encode())
+            digest.update(as_array(value).tobytes())
+        else:
+            digest.update(f"{name}{described(value)}".encode())
     return digest.hexdigest()

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from sigmahat.core.turns import own_turn
+
 
 def quick_products(device: torch.device) -> AbstractContextManager[None]:
     """Send float32 products on the CPU to oneDNN, which is twice as fast as MKL on AMD processors.
@@ -20,14 +22,13 @@ def quick_products(device: torch.device) -> AbstractContextManager[None]:
 @contextmanager
 def _through_onednn() -> Iterator[None]:
     backend: Any = torch.backends.mkldnn
-    if (before := backend.matmul.fp32_precision) == "bf16":  # whoever set it will put it back
-        yield
-        return
-    backend.matmul.fp32_precision = "bf16"
-    try:
-        yield
-    finally:
-        backend.matmul.fp32_precision = before
+    with own_turn():
+        before = backend.matmul.fp32_precision
+        try:
+            backend.matmul.fp32_precision = "bf16"
+            yield
+        finally:
+            backend.matmul.fp32_precision = before
 
 
 @cache

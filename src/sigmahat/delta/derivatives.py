@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from sigmahat.core.calls import is_scripted
 from sigmahat.core.examples import Inputs, map_inputs, row_count, spans, take_rows
 from sigmahat.core.modes import differentiable_rnns
-from sigmahat.core.network import call, placed, trainable
+from sigmahat.core.network import call, duplicate, placed, tensors_of, trainable
 from sigmahat.delta.rows import Dense, Rows, as_row, in_row_order
 from sigmahat.delta.tape import Tape, UnsupportedError
 
@@ -57,7 +58,8 @@ def one_by_one(module: nn.Module, inputs: Inputs) -> tuple[Tensor, Pullback]:
         if not output.requires_grad:
             return torch.zeros_like(as_row(weights))
         grad = torch.autograd.grad
-        return as_row(grad(output, weights, direction, retain_graph=True, materialize_grads=True))
+        parts = grad(output, weights, direction, retain_graph=True, materialize_grads=True)
+        return as_row(part.to_dense() for part in parts)
 
     def pullback(directions: Tensor) -> Rows:
         values = [torch.stack(list(map(row, outputs, each))) for each in directions]
@@ -79,7 +81,9 @@ class Derivatives:
     """A module in evaluation mode, with what is known about differentiating it."""
 
     def __init__(self, module: nn.Module, probe: Inputs, fastest: str = "taped") -> None:
-        self.module, self.probe = module, differentiable(probe, module)
+        # The vectorised path swaps weights in and out, which no other thread may see.
+        self.module = module = duplicate(module, share_weights=True)
+        self.probe = differentiable(probe, module)
         self.weights = list(trainable(module).values())
         self.size = sum(weight.numel() for weight in self.weights)
         self.dtype, self.device = self.weights[0].dtype, self.weights[0].device
@@ -96,6 +100,7 @@ class Derivatives:
                 "The model is random even in evaluation mode. Pass training=self.training to "
                 "functional dropout, and turn off other noise."
             )
+        fastest = "one_by_one" if is_scripted(module) else fastest
         candidates = list(_PATHS)[list(_PATHS).index(fastest) : -1]
         self.path = next((name for name in candidates if self._agrees(_PATHS[name])), "one_by_one")
 
@@ -123,7 +128,7 @@ class Derivatives:
     @cached_property
     def activation_bytes(self) -> int:
         """For one example: what autograd holds on to, or the widest layer of a frozen part."""
-        own = {t.untyped_storage().data_ptr() for t in self.module.state_dict().values()}
+        own = {t.untyped_storage().data_ptr() for t in tensors_of(self.module).values()}
         sizes, outputs = [], [0]
 
         def note(tensor: Tensor) -> Tensor:
@@ -137,7 +142,8 @@ class Derivatives:
 
         with ExitStack() as hooks, torch.autograd.graph.saved_tensors_hooks(note, lambda t: t):
             for layer in self.module.modules():
-                hooks.enter_context(layer.register_forward_hook(measure))
+                if not isinstance(layer, torch.jit.ScriptModule):
+                    hooks.enter_context(layer.register_forward_hook(measure))
             call(self.module, self.probe)
         return (max(sum(sizes), *outputs) + self.probe_outputs.numel() * 32) // row_count(
             self.probe

@@ -41,6 +41,15 @@ class HessianSpectrum:
         return draft
 
     def times(self, vectors: Tensor) -> Tensor:
+        try:
+            return self._times(vectors)
+        except NotImplementedError as error:
+            raise ValueError(
+                f"torch has no second derivative for a layer of this model: {error} Use an "
+                "estimator that needs none, such as 'ggn', or leave that layer out of weights=."
+            ) from error
+
+    def _times(self, vectors: Tensor) -> Tensor:
         problem, product = self._problem, torch.zeros_like(vectors)
         results, tangents = as_weights(product, self._weights), []
         for weight, rows in zip(self._weights, as_weights(vectors, self._weights), strict=True):

@@ -1,16 +1,21 @@
 """The part of a model that the Delta method works on: the chosen weights, less the dead ones."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from sigmahat.core.choices import require_choice
 from sigmahat.core.dead_units import Shrunk, shrink
-from sigmahat.core.examples import Inputs, probe_of
-from sigmahat.core.network import outputs_for, trainable, use_channels_last
+from sigmahat.core.examples import Inputs, probe_of, tensors_in
+from sigmahat.core.layouts import use_channels_last
+from sigmahat.core.network import outputs_for, trainable
+from sigmahat.core.placement import require_batch_axis
 from sigmahat.delta.derivatives import Derivatives
 from sigmahat.delta.rows import as_row, as_weights
 
@@ -32,21 +37,40 @@ def choose_weights(module: nn.Module, choice: str | Sequence[str], inputs: Input
         chosen = [weight for name in names for weight in known[name]]
     if not chosen:
         raise ValueError("weights= names nothing. Pass 'all', 'last_layer' or module names.")
-    module.requires_grad_(False)
-    for weight in chosen:
-        weight.requires_grad_()
+    kept = set(map(id, chosen))
+    for weight in module.parameters():
+        weight.requires_grad_(id(weight) in kept)
 
 
 def _last_layer(module: nn.Module, probe: Inputs) -> nn.Module:
     """The last to run, which need not be the last to be defined."""
     finished: list[nn.Module] = []
     owners = [part for part in module.modules() if list(part.parameters(recurse=False))]
-    hooks = [o.register_forward_hook(lambda part, *_: finished.append(part)) for o in owners]
-    outputs_for(module, probe)
-    for hook in hooks:
-        hook.remove()
+    scripted = [part for part in owners if isinstance(part, torch.jit.ScriptModule)]
+    with ExitStack() as watchers:
+        for owner in owners:
+            if owner not in scripted:
+                hook = owner.register_forward_hook(lambda part, *_: finished.append(part))
+                watchers.enter_context(hook)
+        if scripted:
+            watchers.enter_context(_WeightUses(scripted, finished))
+        outputs_for(module, probe)
     leaves = [part for part in finished if not list(part.children())]
     return (leaves or finished or owners)[-1]
+
+
+class _WeightUses(TorchDispatchMode):
+    """Notes a layer whenever its weights are used, for scripts, which take no hooks."""
+
+    def __init__(self, layers: Sequence[nn.Module], used: list[nn.Module]) -> None:
+        super().__init__()
+        self._weights = [(w, layer) for layer in layers for w in layer.parameters(recurse=False)]
+        self._used = used
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = set(map(id, tree_leaves((args, kwargs))))
+        self._used += [layer for weight, layer in self._weights if id(weight) in given]
+        return func(*args, **kwargs or {})
 
 
 @dataclass(eq=False)
@@ -59,9 +83,16 @@ class Subnetwork:
     path: str
     """The fastest way to differentiate that proved right on the training data."""
     _derivatives: Derivatives | None = None
+    weights: Tensor = field(init=False)
+    """All the chosen weights as one row."""
+    _checked_axes: set[tuple[int, ...]] = field(init=False, default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.weights = as_row(trainable(self.module).values()).detach()
 
     @classmethod
     def find(cls, module: nn.Module, inputs: Inputs) -> "Subnetwork":
+        require_batch_axis(module, inputs)
         probe = probe_of(inputs)
         use_channels_last(module, probe)
         whole = Derivatives(module, probe)
@@ -79,6 +110,9 @@ class Subnetwork:
     def derivatives(self, inputs: Inputs) -> Derivatives:
         """Of the model without its dead units. A saved fit holds no examples to probe the model
         with, so after loading the first inputs serve."""
+        if (axes := tuple(each.ndim for each in tensors_in(inputs))) not in self._checked_axes:
+            require_batch_axis(self.module, inputs)
+            self._checked_axes.add(axes)
         if self._derivatives is None:
             module, probe = self.module, probe_of(inputs)
             use_channels_last(module, probe)
@@ -89,11 +123,6 @@ class Subnetwork:
                 module = shrunk.module.eval()
             self._derivatives = Derivatives(module, probe, fastest=self.path)
         return self._derivatives
-
-    @cached_property
-    def weights(self) -> Tensor:
-        """All the chosen weights as one row."""
-        return as_row(trainable(self.module).values()).detach()
 
     @property
     def size(self) -> int:

@@ -124,6 +124,7 @@ class LayerCall:
             arguments = self.arguments | {0: example[None], slot: weight}
             args = [value for key, value in arguments.items() if isinstance(key, int)]
             kwargs = {key: value for key, value in arguments.items() if isinstance(key, str)}
+            kwargs.pop("max_norm", None)  # the forward pass has shortened these rows already
             return (self.function(*args, **kwargs) * gradient).sum()
 
         derivative = torch.vmap(torch.func.grad(paired), in_dims=(None, 0, 0))

@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from sigmahat.core.dead_units import shrink
 from sigmahat.core.early_pooling import pooling_early
 from sigmahat.core.examples import Inputs, probe_of, spans, spread_rows
-from sigmahat.core.network import call, tensors_of, trainable, use_channels_last
+from sigmahat.core.layouts import use_channels_last
+from sigmahat.core.network import call, tensors_of, trainable
+from sigmahat.core.random_state import seeded
 from sigmahat.ensemble import replay, stack_sizes, stacks
-from sigmahat.ensemble.members import Member, seeded
+from sigmahat.ensemble.members import Member
 from sigmahat.ensemble.steps import MOMENTS, Group, Task
 
 

@@ -8,15 +8,16 @@ from typing import Any
 from torch import nn
 
 from sigmahat.core.network import held_by, loose_tensors
+from sigmahat.core.states import extra_states
 
 _TORCHS_OWN = set(vars(nn.Module()))
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
 
 def numbers_in(module: nn.Module) -> list[Any]:
-    """Those that it holds outside its state dict."""
+    """Those that it holds besides its weights and buffers."""
     plain = [value for value in held_by(module) if _is_plain(value) and not callable(value)]
-    return [repr(plain), *(tensor.tolist() for tensor in loose_tensors(module))]
+    return [repr(plain), *extra_states(module), *(each.tolist() for each in loose_tensors(module))]
 
 
 def is_comparable(module: nn.Module) -> bool:

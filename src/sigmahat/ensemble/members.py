@@ -1,8 +1,7 @@
 """All that is random about a member, derived from (seed, population, index) alone."""
 
 import hashlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,19 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from sigmahat.core.network import working_copy
+from sigmahat.core.random_state import seeded
 from sigmahat.ensemble.recipe import Recipe
-
-
-@contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed torch inside the block, and leave the caller's random state as it was."""
-    gpus = [device] if device.type == "cuda" else []
-    with torch.random.fork_rng(gpus):
-        torch.default_generator.manual_seed(seed)
-        for gpu in gpus:
-            with torch.cuda.device(gpu):
-                torch.cuda.manual_seed(seed)
-        yield
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """The raw outputs of many networks for the same inputs."""
 
-import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
@@ -15,8 +14,10 @@ from torch.utils._pytree import tree_leaves
 from sigmahat.core.examples import Inputs, map_inputs, probe_of, row_count, spans, tensors_in
 from sigmahat.core.modes import differentiating, exact_arithmetic
 from sigmahat.core.network import EVALUATION_BATCH, duplicate, outputs_for, placed
+from sigmahat.core.placement import require_batch_axis
 from sigmahat.core.quick_products import quick_products
 from sigmahat.core.streamlining import streamlined
+from sigmahat.core.turns import own_turn
 from sigmahat.ensemble import stack_sizes, stacks
 from sigmahat.ensemble.likeness import alike, is_comparable
 from sigmahat.ensemble.members import Member
@@ -39,6 +40,7 @@ class _Kind:
     """What holds for networks like one, and takes longer to find out than a small prediction."""
 
     def __init__(self, network: nn.Module, inputs: Inputs) -> None:
+        require_batch_axis(network, inputs)
         self.case, self._probe = _case(network, inputs), placed(probe_of(inputs), network)
         with _Widest() as widest:
             outputs_for(network, map_inputs(torch.clone, self._probe))
@@ -47,23 +49,21 @@ class _Kind:
         self.most = stack_sizes.most_members(network) if is_comparable(network) else 1
         self._template: nn.Module | None = None
         self._forward: stacks.Forward | None = None
-        self._in_use = threading.Lock()  # a stack's forward holds the weights that it was given
 
     def can_stack(self, networks: Sequence[nn.Module]) -> bool:
         """Asked at each call, as the networks are the user's to change."""
-        with self._in_use:
-            if self._template is None or not alike(self._template, networks):
-                if not (is_comparable(networks[0]) and alike(networks[0], networks)):
-                    return False
-                self._prove(networks)
-            return self._forward is not None
+        if self._template is None or not alike(self._template, networks):
+            if not (is_comparable(networks[0]) and alike(networks[0], networks)):
+                return False
+            self._prove(networks)
+        return self._forward is not None
 
     @differentiating()
     def _prove(self, networks: Sequence[nn.Module]) -> None:
         pair, self._forward = [duplicate(each).eval() for each in networks[:2]], None
         self._template = pair[0]
-        # vmap warns where it has to loop.
-        with suppress(Exception), warnings.catch_warnings(action="error"):
+        with suppress(Exception), warnings.catch_warnings():
+            warnings.filterwarnings("error", "There is a performance drop")  # vmap has to loop
             stacker = stacks.fastest_stacker(pair, map_inputs(torch.clone, self._probe))
             self._forward = stacker(pair[0]) if stacker else None
 
@@ -73,7 +73,7 @@ class _Kind:
             return rows.repeat(len(networks), *[1] * (rows.ndim - 1))
 
         # The plain way serves weights that differ in shape, and reports the user's own errors.
-        with self._in_use, suppress(Exception):
+        with suppress(Exception):
             assert self._forward
             state, batch = stacks.state_of(networks), placed(inputs, networks[0])
             outputs = self._forward(state, map_inputs(repeated, batch))
@@ -93,14 +93,16 @@ def output_blocks(
     members: Sequence[Member], networks: Sequence[nn.Module], inputs: Inputs
 ) -> Iterator[Tensor]:
     """Raw outputs [some members, n, width] in turn, in float64."""
-    kind, count, width = _kinds.get(networks[0]), row_count(inputs), None
-    if kind is None or kind.case != _case(networks[0], inputs):
-        kind = _kinds[networks[0]] = _Kind(networks[0], inputs)
-    size = min(kind.rows // count, len(networks), kind.most)
-    stacked = size > 1 and kind.can_stack(networks)
+    count, width = row_count(inputs), None
+    with own_turn():  # never across a yield, where the caller may stop
+        kind = _kinds.get(networks[0])
+        if kind is None or kind.case != _case(networks[0], inputs):
+            kind = _kinds[networks[0]] = _Kind(networks[0], inputs)
+        size = min(kind.rows // count, len(networks), kind.most)
+        stacked = size > 1 and kind.can_stack(networks)
     for span in spans(len(networks), size if stacked else 1):
         products = quick_products(kind.case[0]) if count >= _MANY_ROWS else nullcontext()
-        with exact_arithmetic(), products:
+        with own_turn(), exact_arithmetic(), products:
             if stacked:
                 block = kind.together(networks[span], inputs)
             else:

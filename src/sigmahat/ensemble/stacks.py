@@ -1,19 +1,19 @@
 """Several networks of one architecture as one function, with their weights stacked, so that each
 layer is one batched product. The members' batches lie end to end."""
 
-import random
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sigmahat.core.calls import is_scripted
 from sigmahat.core.convolutions import stacked_conv2d
 from sigmahat.core.early_pooling import EarlyPooling, pooling_early
 from sigmahat.core.examples import Inputs, map_inputs, probe_of, row_count, take_rows
 from sigmahat.core.network import call, duplicate, gradient_of, tensors_of, trainable
+from sigmahat.core.random_state import all_seeded, random_state
 from sigmahat.ensemble.likeness import numbers_in
 
 State = dict[str, Tensor]
@@ -105,7 +105,7 @@ def fastest_stacker(networks: Sequence[nn.Module], batch: Inputs) -> Stacker | N
     expected = repr(first), numbers_in(first)
     differ = any((repr(each), numbers_in(each)) != expected for each in networks[1:])
     # vmap refuses control flow and random draws, which must be a member's own.
-    if padded or differ or not _is_right(mapped, networks[:2], batch):
+    if padded or differ or is_scripted(first) or not _is_right(mapped, networks[:2], batch):
         return None
     owners = (layer for layer in layers if list(layer.parameters(recurse=False)))
     if not all(map(_is_swappable, owners)) or list(first.buffers()):
@@ -116,26 +116,26 @@ def fastest_stacker(networks: Sequence[nn.Module], batch: Inputs) -> Stacker | N
 
 
 def _is_right(stacker: Stacker, pair: Sequence[nn.Module], batch: Inputs) -> bool:
-    """Whether the second of two gets the gradient that it would get alone, whatever the first's
-    batch holds."""
+    """Whether the second of two gets the outputs and the gradient that it would get alone, whatever
+    the first's batch holds."""
     rows, alone = torch.arange(row_count(batch)), duplicate(pair[1])
-    try:
-        state, forward = state_of(pair), stacker(pair[0])
-        first, second = (
-            forward(state, take_rows(batch, torch.cat([other, rows])))[len(rows) :]
-            for other in (rows, rows * 0)
-        )
-        weights = [tensor for tensor in state.values() if tensor.requires_grad]
-        parts = torch.autograd.grad(second.sum(), weights, materialize_grads=True)
-    except (RuntimeError, TypeError, ValueError):
-        return False
-    stacked, before = torch.cat([part[1].flatten() for part in parts]), _python_state(alone)
-    expected = gradient_of(call(alone, take_rows(batch, rows)).sum(), trainable(alone).values())
-    # A count or a draw that `forward` makes in Python would be shared by the members.
-    isolated = first.equal(second) and _python_state(alone) == before
-    return isolated and bool((stacked - expected).norm() <= 1e-2 * expected.norm())
-
-
-def _python_state(module: nn.Module) -> list[Any]:
-    numpy_state = np.random.get_state(legacy=False)["state"]  # noqa: NPY002
-    return [numbers_in(module), random.getstate(), repr(numpy_state)]
+    device = next(alone.parameters()).device
+    with all_seeded(0, device):
+        before = numbers_in(alone), random_state(device)
+        try:
+            state, forward = state_of(pair), stacker(pair[0])
+            first, second = (
+                forward(state, take_rows(batch, torch.cat([other, rows])))[len(rows) :]
+                for other in (rows, rows * 0)
+            )
+            weights = [tensor for tensor in state.values() if tensor.requires_grad]
+            parts = torch.autograd.grad(second.sum(), weights, materialize_grads=True)
+            results = second, torch.cat([part[1].flatten() for part in parts])
+        except Exception:  # the user's forward met vmap's tensors, and can fail in any way
+            return False
+        outputs = call(alone, take_rows(batch, rows))
+        expected = outputs, gradient_of(outputs.sum(), trainable(alone).values())
+        # A count or a draw that `forward` makes in Python would be shared by the members.
+        isolated = first.equal(second) and (numbers_in(alone), random_state(device)) == before
+    pairs = zip(results, expected, strict=True)
+    return isolated and all((got - right).norm() <= 1e-2 * right.norm() for got, right in pairs)

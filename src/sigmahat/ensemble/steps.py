@@ -97,6 +97,9 @@ class Group(ABC):
         task, weights = self.task, self.optimizer.param_groups[0]["params"]
         batch = task.examples[self._rows]
         self._total += accumulate(self.outputs, self._losses, batch, task.epsilons)
+        for weight in weights:
+            if weight.grad is not None and weight.grad.is_sparse:  # the penalty moves every row
+                weight.grad = weight.grad.to_dense()
         if not self._adam_decays:
             penalise_and_clip(weights, self._l2, task.recipe.clip)
         self.optimizer.step()

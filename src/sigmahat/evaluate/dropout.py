@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sigmahat.core.calls import is_scripted
 from sigmahat.core.examples import as_inputs
 from sigmahat.core.network import duplicate, outputs_for
 from sigmahat.core.prediction import Prediction, Predictor
+from sigmahat.core.random_state import seeded
 from sigmahat.core.storage import Stored
 from sigmahat.core.streamlining import streamlined
 from sigmahat.ensemble.ensemble import Ensemble
 from sigmahat.ensemble.fitting import Factory
-from sigmahat.ensemble.members import seeded
 from sigmahat.ensemble.mixture import mixture
 
 RATE, SAMPLES = 0.1, 20
@@ -34,14 +35,16 @@ class MonteCarloDropout(Predictor):
 
     def predict(self, inputs: Any) -> Prediction:
         inputs, plain = as_inputs(inputs), self.trained.networks[0]
-        network = _hooked(duplicate(streamlined(plain, inputs)), always=True)
-        weight = next(network.parameters())
+        weight = next(plain.parameters())
         with seeded(0, weight.device):
+            network = _hooked(duplicate(streamlined(plain, inputs)), always=True)
             draws = (outputs_for(network, inputs)[None].double() for _ in range(SAMPLES))
             return mixture(draws, self.trained.likelihood, 0, weight.dtype)
 
 
 def _hooked(model: nn.Module, always: bool) -> nn.Module:
+    if is_scripted(model):
+        raise TypeError("MC dropout can't add its layers to a script. Leave out torch.jit.")
     owners = [layer for layer in model.modules() if list(layer.parameters(recurse=False))]
     for layer in [each for each in owners[1:] if isinstance(each, nn.Linear)] or owners[-1:]:
         layer.register_forward_pre_hook(partial(_drop, always))
