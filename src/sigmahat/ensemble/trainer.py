@@ -1,6 +1,7 @@
 """One Lightning run that trains a pack of members."""
 
 import logging
+import signal
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -14,6 +15,7 @@ from torch import Tensor
 from sigmahat.core.examples import spans
 from sigmahat.core.progress import progress_bar
 from sigmahat.core.quick_products import quick_products
+from sigmahat.core.turns import own_turn, turn_lent
 from sigmahat.ensemble.checkpoint import Checkpoint, History
 from sigmahat.ensemble.fitting import CostListener
 from sigmahat.ensemble.steps import Group
@@ -70,10 +72,11 @@ def train(
         bar.update(step - bar.n)
         if saved and step < task.recipe.steps:
             saved.save_if_due(history)
-        if listener:
-            listener(step, costs)
+        with turn_lent():  # other threads may predict, and the listener may wait for them
+            if listener:
+                listener(step, costs)
 
-    with _quiet_lightning(), progress_bar(label, task.recipe.steps, "steps") as bar:
+    with own_turn(), _quiet_lightning(), progress_bar(label, task.recipe.steps, "steps") as bar:
         trainer = lightning.Trainer(
             accelerator=task.device.type,
             # One device and a plain environment, or Lightning would start a distributed run.
@@ -82,10 +85,25 @@ def train(
             max_epochs=1,
             barebones=True,
         )
-        trainer.fit(PackModule(groups, record), iter(remaining))
+        _fit_with_callers_signals(trainer, PackModule(groups, record), iter(remaining))
     for group in groups:
         group.write_back()
     return history
+
+
+def _fit_with_callers_signals(
+    trainer: lightning.Trainer, module: lightning.LightningModule, batches: Iterator[slice]
+) -> None:
+    """Lightning would turn SIGTERM into a successful exit, and Ctrl-C into `SystemExit`."""
+    vars(trainer._signal_connector)["register_signal_handlers"] = lambda: None
+    on_interrupt = signal.getsignal(signal.SIGINT)
+    try:
+        trainer.fit(module, batches)
+    except SystemExit as error:
+        if not isinstance(interrupt := error.__context__, KeyboardInterrupt):
+            raise
+        signal.signal(signal.SIGINT, on_interrupt)  # it was set to be ignored
+        raise interrupt from None
 
 
 @contextmanager
