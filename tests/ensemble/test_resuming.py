@@ -77,6 +77,16 @@ def test_another_fits_checkpoint_is_not_used(interrupted, change):
         assert again(**{change: value})[1][0] == 100
 
 
+@pytest.mark.parametrize("part", [0, 1], ids=["inputs", "labels"])
+def test_two_values_swapped_among_many_rows_are_other_data(interrupted, monkeypatch, part):
+    monkeypatch.setattr(checkpoint, "_BYTES_AT_ONCE", 1000)
+    data = [torch.randint(9, (5000, 4)).float(), torch.arange(5000) % 3]
+    again = interrupted(mlp, tuple(data), likelihood="categorical")
+    data[part] = data[part][[*range(4998), 4999, 4998]]
+    with pytest.warns(UserWarning, match="is not used"):
+        assert again(tuple(data))[1][0] == 100
+
+
 @pytest.mark.parametrize(("files", "first_step"), [("part", 200), ("part*", 100)])
 def test_a_truncated_checkpoint_gives_way_to_the_one_before(
     interrupted, tmp_path, files, first_step

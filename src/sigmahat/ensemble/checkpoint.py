@@ -10,10 +10,11 @@ import numpy as np
 import torch
 
 from sigmahat.core import storage
-from sigmahat.core.examples import spread_rows, tensors_in
+from sigmahat.core.examples import map_inputs, tensors_in
 from sigmahat.ensemble.steps import Group
 
 SECONDS_BETWEEN = 60.0
+_BYTES_AT_ONCE = 2**26  # of the data, which may be on a GPU
 
 History = dict[int, list[float]]
 """Each member's cost, by step."""
@@ -85,13 +86,16 @@ def history_from(stored: storage.Stored) -> History:
 
 
 def _key(groups: Sequence[Group]) -> str:
-    """A digest of the settings, the initial weights and the data."""
+    """A digest of the settings, the initial weights and all of the data."""
     task, digest = groups[0].task, hashlib.sha256()
     rosters = [(type(group).__name__, group.members) for group in groups]
     digest.update(repr((task.recipe, task.likelihood.settings(), rosters)).encode())
     data = task.examples.inputs, task.examples.targets
-    totals = [tensor.sum(0) for tensor in tensors_in(data)]  # hashing every row would be slow
+    digest.update(repr(map_inputs(lambda tensor: (tensor.dtype, tensor.shape), data)).encode())
     initial = [tensor for group in groups for tensor in group.tensors().values()]
-    for tensor in (*tensors_in(spread_rows(data, 1000)), *totals, *initial):
-        digest.update(tensor.detach().cpu().contiguous().numpy().tobytes())
+    for tensor in (*tensors_in(data), *initial):
+        rows = torch.atleast_1d(tensor.detach())
+        for part in rows.chunk(1 + tensor.nbytes // _BYTES_AT_ONCE):
+            flat = part.to("cpu", copy=True, memory_format=torch.contiguous_format).flatten()
+            digest.update(flat.view(torch.uint8).numpy().data)
     return digest.hexdigest()
