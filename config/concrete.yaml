@@ -15,7 +15,7 @@ bootstrap:
   kinds: [drwi]
 delta:
   repetitions: 4
-  estimators: [ggn, opg, jackknife]
+  estimators: [refit, ggn, opg, jackknife]
   max_rank: 900
   ranks: [25, 50, 100, 200, 400, 900]
 compute:

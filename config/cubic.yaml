@@ -14,7 +14,7 @@ bootstrap:
   kinds: [drwi]
 delta:
   repetitions: 4
-  estimators: [ggn, opg, jackknife]
+  estimators: [refit, ggn, opg, jackknife]
   max_rank: 400
   ranks: [5, 10, 25, 50, 100, 400]
 ensemble:

@@ -14,7 +14,7 @@ bootstrap:
   replicates: 100
 delta:
   repetitions: 16
-  estimators: [opg, hessian, sandwich, ggn, jackknife]
+  estimators: [refit, opg, hessian, sandwich, ggn, jackknife]
   max_rank: 300
   ranks: [5, 10, 25, 50, 100, 200, 300]
 compute:

@@ -10,7 +10,7 @@ training:
 bootstrap:
   replicates: 20
 delta:
-  estimators: [opg, ggn, jackknife]
+  estimators: [refit, opg, ggn, jackknife]
 benchmark:
   sets:
     - {data: simulated-regression, likelihood: heteroscedastic}

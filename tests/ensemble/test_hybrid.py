@@ -72,8 +72,7 @@ def test_five_networks_have_the_bootstraps_size_where_the_jackknife_does_not():
     [
         ({"members": 1}, "two or more"),
         ({"resample": True}, "all the rows"),
-        ({"fgsm": True}, "plain objective"),
-        ({"l2": 0}, "positive l2"),
+        ({"fgsm": True}, "plain loss"),
     ],
 )
 def test_unusable_settings_are_refused_before_training(settings, message):

@@ -13,7 +13,13 @@ from sigmahat.core.modes import attention_as_trained
 
 
 def call(module: nn.Module, inputs: Inputs, state: dict[str, Tensor] | None = None) -> Tensor:
-    """Run the module, with `state` in place of its own tensors if given."""
+    """The outputs [n, width], with `state` in place of the module's own tensors if given."""
+    return shaped_call(module, inputs, state).reshape(row_count(inputs), -1)
+
+
+def shaped_call(
+    module: nn.Module, inputs: Inputs, state: dict[str, Tensor] | None = None
+) -> Tensor:
     given = _repacked(inputs)
     has_parts = type(given) in (tuple, dict)
     args, kwargs = (given, {}) if type(given) is tuple else ((), given)
@@ -31,7 +37,7 @@ def call(module: nn.Module, inputs: Inputs, state: dict[str, Tensor] | None = No
         if has_parts and not unpacked and wrong_type:
             raise TypeError(_unwanted_parts(given)) from error
         raise
-    return _as_rows(outputs, row_count(inputs))
+    return _checked(outputs, row_count(inputs))
 
 
 def is_scripted(module: nn.Module) -> bool:
@@ -77,7 +83,7 @@ def _unwanted_parts(inputs: Any) -> str:
     )
 
 
-def _as_rows(outputs: Any, count: int) -> Tensor:
+def _checked(outputs: Any, count: int) -> Tensor:
     if not isinstance(outputs, Tensor):
         raise TypeError(
             f"The model returns a {type(outputs).__name__}. Wrap it so that it returns one tensor."
@@ -88,4 +94,4 @@ def _as_rows(outputs: Any, count: int) -> Tensor:
             f"For {count} examples the model returns shape {tuple(outputs.shape)}. "
             "It must return one row per example."
         )
-    return outputs.reshape(count, -1)
+    return outputs

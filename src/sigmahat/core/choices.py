@@ -6,6 +6,8 @@ from difflib import get_close_matches
 LIKELIHOODS = ("categorical", "bernoulli", "gaussian", "heteroscedastic")
 """Here, so that a config can be checked without torch."""
 FOR_CLASSES = LIKELIHOODS[:2]
+VARIANCE_HEADS = ("softplus", "variance", "log_variance", "std", "log_std")
+"""What the second half of a heteroscedastic model's outputs may be. The first is the default."""
 
 
 def unknown(kind: str, name: object, choices: Iterable[str]) -> str:

@@ -2,16 +2,18 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sigmahat.core.choices import LIKELIHOODS, require_choice
+from sigmahat.core.choices import LIKELIHOODS, VARIANCE_HEADS, require_choice
 
 VARIANCE_FLOOR = 1e-6
+_LEAST_PROBABILITY = 1e-150  # the product of two is still a float64
 
 
 class Likelihood(ABC):
@@ -61,6 +63,15 @@ class Likelihood(ABC):
         """The derivative of each example's loss by its outputs [n, width]."""
         return torch.func.grad(lambda raw: self.nll(raw, targets).sum())(outputs)
 
+    def residuals(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The targets less their `mean` [n, D]."""
+        return targets.to(outputs) - self.mean(outputs)
+
+    def whitened_residuals(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The factors [n, rank] whose `fisher_sum` is the `nll_gradient`."""
+        roots = self.fisher_sum(outputs, torch.ones_like(outputs))
+        return (self.nll_gradient(outputs, targets) / roots).where(roots != 0, 0)
+
     def logits(self, probabilities: Tensor) -> Tensor:
         """Raw outputs whose `mean` is these probabilities, in float64."""
         raise TypeError(f"A {self.name} likelihood has no logits.")
@@ -94,9 +105,14 @@ class Categorical(Likelihood):
         if width < 2:
             raise ValueError("The model has one output. Use likelihood='bernoulli' for one logit.")
         if targets.numel() != len(targets):
+            remedy = (
+                "For one-hot targets, pass targets.argmax(1)."
+                if targets.shape[1:] == (width,)
+                else "For a class per pixel or token, make each of those an example."
+            )
             raise ValueError(
                 f"Targets must be one class number per example, not shape {tuple(targets.shape)}. "
-                "For one-hot targets, pass targets.argmax(1)."
+                f"{remedy}"
             )
         labels = targets.flatten().long()
         wrong = (labels != targets.flatten()) | (labels < 0) | (labels >= width)
@@ -117,7 +133,7 @@ class Categorical(Likelihood):
         return probabilities * (1 - probabilities)
 
     def mean_jacobian(self, outputs: Tensor, columns: Tensor) -> Tensor:
-        probabilities, own = self.mean(outputs), unit_rows(outputs, columns)
+        probabilities, own = self._positive(outputs), unit_rows(outputs, columns)
         others = probabilities * (1 - own)
         # 1 − p as the sum of the other classes keeps its digits when p is nearly 1.
         return _total(probabilities * own) * (own * _total(others) - others)
@@ -134,7 +150,7 @@ class Categorical(Likelihood):
     def fisher_rows(self, outputs: Tensor, columns: Tensor) -> Tensor:
         # Stick-breaking: row k sets the k-th likeliest class against all less likely ones. The
         # rows shrink fast with k, so most can be left out.
-        probabilities = self.mean(outputs).clamp_min(1e-150)
+        probabilities = self._positive(outputs)
         place = probabilities.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
         own, later = place == columns[..., None], probabilities * (place > columns[..., None])
         chosen, rest = _total(probabilities * own), _total(later)
@@ -142,18 +158,35 @@ class Categorical(Likelihood):
 
     def fisher_sum(self, outputs: Tensor, factors: Tensor) -> Tensor:
         # By running sums, as the rows themselves would take classes² numbers for each example.
-        ranked, order = (
-            self.mean(outputs).clamp_min(1e-150).sort(dim=1, descending=True, stable=True)
-        )
-        tails = ranked.flip(1).cumsum(1).flip(1)
+        ranked, order, tails = self._ranked(outputs)
         own = factors * (ranked[:, :-1] * tails[:, 1:] / tails[:, :-1]).sqrt()
         earlier = functional.pad((own / tails[:, 1:]).cumsum(1), (1, 0))
         return torch.empty_like(ranked).scatter_(
             1, order, functional.pad(own, (0, 1)) - ranked * earlier
         )
 
+    def residuals(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return unit_rows(outputs, targets) - self.mean(outputs)
+
+    def whitened_residuals(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        # The label is a "no" to each likelier class, and then a "yes" to its own.
+        ranked, order, tails = self._ranked(outputs)
+        place = (order == targets[:, None]).int().argmax(1, keepdim=True)
+        rows = torch.arange(outputs.shape[1] - 1, device=outputs.device)
+        no = (ranked[:, :-1] / (tails[:, 1:] * tails[:, :-1])).sqrt()
+        yes = -(tails[:, 1:] / (ranked[:, :-1] * tails[:, :-1])).sqrt()
+        return no * (rows < place) + yes * (rows == place)
+
     def predictive_nll(self, outputs: Tensor, variance: Tensor, targets: Tensor) -> Tensor:
         return self.nll(_probit(outputs - outputs.mean(1, keepdim=True), variance), targets)
+
+    def _positive(self, outputs: Tensor) -> Tensor:
+        return self.mean(outputs).clamp_min(_LEAST_PROBABILITY)
+
+    def _ranked(self, outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The probabilities from the largest down, their classes, and the sums from each on."""
+        ranked, order = self._positive(outputs).sort(dim=1, descending=True, stable=True)
+        return ranked, order, ranked.flip(1).cumsum(1).flip(1)
 
 
 class Bernoulli(Likelihood):
@@ -179,7 +212,7 @@ class Bernoulli(Likelihood):
         return torch.stack([1 - probabilities, probabilities], -1)
 
     def noise_variance(self, outputs: Tensor) -> Tensor:
-        return outputs.sigmoid() * (-outputs).sigmoid()
+        return (outputs.sigmoid() * (-outputs).sigmoid()).clamp_min(_LEAST_PROBABILITY)
 
     def mean_jacobian(self, outputs: Tensor, columns: Tensor) -> Tensor:
         return self.noise_variance(outputs) * unit_rows(outputs, columns)
@@ -195,6 +228,10 @@ class Normal(Likelihood):
     """A normal distribution around `mean`, however its variance comes about."""
 
     classifies = False
+
+    @abstractmethod
+    def widened(self, factors: Tensor) -> "Normal":
+        """With each output's noise variance multiplied by its factor [D]."""
 
     def nll(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return self.predictive_nll(outputs, outputs.new_zeros(()), targets)
@@ -222,6 +259,9 @@ class Gaussian(Normal):
             raise ValueError("The residuals are all zero, so they show no noise. Pass noise=.")
         return cls(tuple(noise.tolist()))
 
+    def widened(self, factors: Tensor) -> "Gaussian":
+        return Gaussian(tuple((factors.new_tensor(self.noise or 1.0) * factors.sqrt()).tolist()))
+
     def checked_targets(self, targets: Tensor, width: int) -> Tensor:
         if self.noise is not None and len(self.noise) not in (1, width):
             raise ValueError(f"noise has {len(self.noise)} values for {width} outputs.")
@@ -242,10 +282,28 @@ class Gaussian(Normal):
         return {"name": self.name, "noise": self.noise}
 
 
+_Elementwise = Callable[[Tensor], Tensor]
+_HEADS: dict[str, tuple[_Elementwise, _Elementwise]] = {  # the variance, and its derivative
+    "softplus": (lambda raw: functional.softplus(raw) + VARIANCE_FLOOR, torch.sigmoid),
+    "variance": (lambda raw: raw.clamp_min(VARIANCE_FLOOR**2), torch.ones_like),
+    "log_variance": (torch.exp, torch.exp),
+    "std": (lambda raw: raw.square().clamp_min(VARIANCE_FLOOR**2), lambda raw: 2 * raw),
+    "log_std": (lambda raw: (2 * raw).exp(), lambda raw: 2 * (2 * raw).exp()),
+}
+
+
+@dataclass(frozen=True)
 class Heteroscedastic(Normal):
-    """Outputs are D means, then D raw variances."""
+    """Outputs are D means, then D values that give the variances."""
 
     name = "heteroscedastic"
+    variance: str = VARIANCE_HEADS[0]
+    factors: tuple[float, ...] = ()
+    """Corrects each variance of a network that has learnt its training rows' small residuals."""
+
+    def widened(self, factors: Tensor) -> "Heteroscedastic":
+        product = factors * factors.new_tensor(self.factors or 1.0)
+        return replace(self, factors=tuple(product.tolist()))
 
     def checked_targets(self, targets: Tensor, width: int) -> Tensor:
         columns = targets[0].numel()
@@ -260,8 +318,8 @@ class Heteroscedastic(Normal):
         return _as_columns(targets, mean.shape[1])
 
     def fisher_rows(self, outputs: Tensor, columns: Tensor) -> Tensor:
-        variance, slope = self.noise_variance(outputs), outputs.chunk(2, dim=-1)[1].sigmoid()
-        roots = torch.cat([variance.rsqrt(), slope / (math.sqrt(2) * variance)], dim=-1)
+        own, slope = (each(outputs.chunk(2, dim=-1)[1]) for each in _HEADS[self.variance])
+        roots = torch.cat([self.noise_variance(outputs).rsqrt(), slope / (math.sqrt(2) * own)], -1)
         return roots * unit_rows(outputs, columns)
 
     def mean(self, outputs: Tensor) -> Tensor:
@@ -269,14 +327,26 @@ class Heteroscedastic(Normal):
 
     def noise_variance(self, outputs: Tensor) -> Tensor:
         raw = outputs.chunk(2, dim=-1)[1].contiguous()  # strided, softplus is five times slower
-        return functional.softplus(raw) + VARIANCE_FLOOR
+        variance = _HEADS[self.variance][0](raw)
+        return variance * variance.new_tensor(self.factors) if self.factors else variance
+
+    def settings(self) -> dict[str, Any]:
+        return {"name": self.name, "variance": self.variance, "factors": self.factors}
 
 
 _KINDS: tuple[type[Likelihood], ...] = (Categorical, Bernoulli, Gaussian, Heteroscedastic)
 
 
-def make_likelihood(name: str, noise: Any = None) -> Likelihood:
+def make_likelihood(
+    name: str, noise: Any = None, variance: str | None = None, factors: Any = ()
+) -> Likelihood:
     require_choice("likelihood", name, LIKELIHOODS)
+    if variance is not None:
+        require_choice("variance", variance, VARIANCE_HEADS)
+        if name != Heteroscedastic.name:
+            raise ValueError(f"variance= belongs to likelihood='heteroscedastic', not {name!r}.")
+        if noise is None:
+            return Heteroscedastic(variance, tuple(factors))
     if noise is None:
         return next(kind for kind in _KINDS if kind.name == name)()
     if name != Gaussian.name:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sigmahat.core import storage
 from sigmahat.core.likelihoods import Likelihood
+from sigmahat.core.training_rows import TrainingRows
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Predictor(ABC):
     """Any method, fitted."""
 
     likelihood: Likelihood
+    rows: TrainingRows
 
     @abstractmethod
     def predict(self, inputs: Any) -> Prediction: ...

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PREDICTOR_FILE = "predictor.npz"
 _HEADER = "__header__"
 
@@ -35,6 +35,9 @@ class Stored(NamedTuple):
         """Several results as one file, so that they are written together or not at all."""
         arrays = {f"{name}/{k}": v for name, part in parts.items() for k, v in part.arrays.items()}
         return cls({**header, "parts": {name: part.header for name, part in parts.items()}}, arrays)
+
+    def beside(self, other: "Stored") -> "Stored":
+        return Stored(self.header | other.header, self.arrays | other.arrays)
 
     def part(self, name: str) -> "Stored":
         return Stored(self.header["parts"][name], self.group(name))

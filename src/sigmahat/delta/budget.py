@@ -37,11 +37,13 @@ class Budget:
         parts = _SCRATCH_PARTS
         return (search_bytes + 1) * matrices * parts**2 // (parts - 1) ** 2 + parts**2
 
-    def require(self, needed: int, job: str, way_out: str) -> None:
+    def require(self, needed: int, job: str, *ways_out: str) -> None:
         if needed > self.total:
+            enough = f"{needed * 1.05 / 1e9:.3g}"
+            advice = ", or ".join([*ways_out, f"raise memory_gb to {enough}"])
             raise MemoryError(
                 f"{job} needs {needed / 1e9:.3g} GB, and the budget is {self.total / 1e9:.3g} GB. "
-                f"Either {way_out}, or raise memory_gb."
+                f"{'Either ' + advice if ways_out else advice.capitalize()}."
             )
 
 

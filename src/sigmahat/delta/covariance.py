@@ -10,13 +10,14 @@ and t = 1/λ_K and t = 1/λ bound it from below and above.
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sigmahat.delta.eigensolver import TOLERANCE
 from sigmahat.delta.estimators import ESTIMATORS
+from sigmahat.delta.influence import Influence
 from sigmahat.delta.spectrum import Spectrum
 
 _REMAINDER_ROUNDING = 8  # in units of the last digit of ‖f‖²
@@ -42,10 +43,18 @@ class Covariance:
     """N"""
     sketched: bool = False
     """Whether the GGN was estimated from fewer rows than it has."""
+    influence: Influence | None = None
+    saturates: ClassVar[bool] = False
+    """Whether a probability's σ goes through the sigmoid, and not its tangent."""
 
     @property
     def matrices(self) -> tuple[str, ...]:
         return ESTIMATORS[self.estimator]
+
+    @property
+    def damping(self) -> float:
+        """The λ that is added before inverting."""
+        return self.l2
 
     @property
     def inverted(self) -> Spectrum:

@@ -12,23 +12,31 @@ from torch import Tensor, nn
 
 from sigmahat.core import storage
 from sigmahat.core.choices import require_choice
-from sigmahat.core.examples import Examples, as_examples, as_inputs, row_count
-from sigmahat.core.likelihoods import Likelihood, make_likelihood, unit_rows
+from sigmahat.core.conventions import check_trained
+from sigmahat.core.examples import Examples, as_examples, row_count
+from sigmahat.core.likelihoods import Likelihood, Normal, make_likelihood, unit_rows
 from sigmahat.core.modes import differentiating
-from sigmahat.core.network import trainable, working_copy
+from sigmahat.core.network import outputs_for, trainable, working_copy
+from sigmahat.core.noise import noise_factors
 from sigmahat.core.objective import Objective
 from sigmahat.core.prediction import Prediction, Predictor
-from sigmahat.delta import saving
+from sigmahat.core.probabilities import label_noise
+from sigmahat.core.training_rows import TrainingRows
+from sigmahat.delta import held_out, saving
 from sigmahat.delta.budget import Budget
 from sigmahat.delta.covariance import Covariance
 from sigmahat.delta.derivatives import Derivatives
 from sigmahat.delta.diagnostics import Diagnostics, diagnose
-from sigmahat.delta.estimators import ESTIMATORS
+from sigmahat.delta.estimators import ESTIMATORS, REFIT
 from sigmahat.delta.evidence import likeliest_l2
-from sigmahat.delta.fitting import Request, fit_covariance
+from sigmahat.delta.fitting import fit_covariance
 from sigmahat.delta.propagation import Quantity, deviations, joint_covariance
+from sigmahat.delta.refit import covariance_with
+from sigmahat.delta.request import Request
 from sigmahat.delta.rows import as_weights
 from sigmahat.delta.subnetwork import Subnetwork, choose_weights
+
+_SAMPLE = 20_000  # training rows, to set beside the held-out ones
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -38,6 +46,7 @@ class Delta(Predictor):
     _covariance: Covariance
     _objective: Objective
     _budget: Budget
+    rows: TrainingRows
 
     @classmethod
     @differentiating()
@@ -47,47 +56,114 @@ class Delta(Predictor):
         data: Any,
         *,
         likelihood: str,
+        validation: Any = None,
         l2: float | str = "auto",
-        estimator: str | Sequence[str] = "auto",
+        estimator: str | Sequence[str] = REFIT,
         rank: int | str = "auto",
-        tolerance: float = 0.01,
+        tolerance: float | None = None,
         sketch: bool = False,
         weights: str | Sequence[str] = "all",
         noise: float | Sequence[float] | None = None,
+        variance: str | None = None,
         memory_gb: float | None = None,
         device: torch.device | str | None = None,
     ) -> "Delta":
         """Fit to a trained `model` and the `data` that it was trained on.
 
-        `l2` is λ in mean negative log-likelihood + (λ/2)‖ω‖²; `"auto"` infers it by marginal
-        likelihood. `rank="auto"` doubles K until the bounds are within `tolerance` of σ.
-        Several estimators share their work: the first is used, and `using` switches. `weights` is
-        `"all"`, `"last_layer"` or names of modules. The model is copied and never changed.
-        `estimator="auto"` is `ggn` where that is quick, and otherwise `opg`. `sketch=True` lets a
-        large GGN be estimated from random sums of its rows.
+        The default estimator, `refit`, gives error bars of the bootstrap's size however the model
+        was trained. `validation` rows, if there are any, help to set that size and the noise.
+        The other estimators take `l2`, the λ in mean negative log-likelihood + (λ/2)‖ω‖², or infer
+        it by marginal likelihood. `rank="auto"` doubles K until the bounds are within `tolerance`
+        of σ. Several estimators share their work: the first is used, and `using` switches.
+        `weights` is `"all"`, `"last_layer"` or names of modules. The model is copied and never
+        changed. `sketch=True` lets `ggn` and `jackknife` estimate a large GGN from sums of rows.
         """
         estimators = [estimator] if isinstance(estimator, str) else list(estimator)
-        for each in () if estimator == "auto" else estimators or [""]:
+        estimators = [REFIT if each == "auto" else each for each in estimators]
+        for each in estimators or [""]:
             require_choice("estimator", each, ESTIMATORS)
-        if not tolerance > 0:
+        if tolerance is not None and not tolerance > 0:
             raise ValueError(f"tolerance must be positive, not {tolerance}.")
-        family, module = make_likelihood(likelihood, noise), _private_copy(model, device)
+        family, module = make_likelihood(likelihood, noise, variance), _private_copy(model, device)
         request = Request(
-            [] if estimator == "auto" else estimators,
+            estimators,
             None if rank == "auto" else _checked_rank(rank),
             None if l2 == "auto" else _checked_l2(l2),
             tolerance,
             Budget.of(memory_gb, next(module.parameters()).device),
             sketch,
+            family.needs_noise,
         )
+        if validation is not None and not request.measures_influence:
+            raise ValueError(
+                f"validation= sets the size of {REFIT!r} alone. Add that estimator, or choose λ "
+                "on held-out rows with tune_l2."
+            )
         examples = as_examples(data)
+        rows = TrainingRows.of(data, examples)
         choose_weights(module, weights, examples.inputs)
         network = Subnetwork.find(module, examples.inputs)
-        targets = family.checked_targets(
-            examples.targets, network.derivatives(examples.inputs).width
+        width = network.derivatives(examples.inputs).width
+        examples = Examples(examples.inputs, family.checked_targets(examples.targets, width))
+        check_trained(module, examples, family)
+        if validation is not None:
+            unseen = rows.held_out(validation, "validation")
+            validation = Examples(unseen.inputs, family.checked_targets(unseen.targets, width))
+            outputs_for(module, validation.spread(2).inputs)  # fail now if their shape is wrong
+        fitted = cls(
+            network, *fit_covariance(network, examples, family, request), request.budget, rows
         )
-        fitted = fit_covariance(network, Examples(examples.inputs, targets), family, request)
-        return cls(network, *fitted, request.budget)
+        if noise is not None:
+            fitted = fitted._with_influence(noise_factors=[])
+        if validation is not None:
+            fitted = fitted._sized_on(validation, examples.spread(_SAMPLE))
+        if family.needs_noise:  # every estimator has this noise
+            fitted = replace(fitted, likelihood=fitted._refit.noise_model)
+            fitted = fitted._with_influence(noise_factors=[])
+        return fitted
+
+    def _sized_on(self, validation: Examples, training: Examples) -> "Delta":
+        refit, likelihood = self._refit, self.likelihood
+        module = self._network.derivatives(training.inputs).module
+        outputs = [outputs_for(module, each.inputs).double() for each in (validation, training)]
+        errors = [
+            likelihood.residuals(raw, each.targets.cpu()).square()
+            for raw, each in zip(outputs, (validation, training), strict=True)
+        ]
+        variances = refit.predict(validation.inputs).epistemic_std.double().square()
+        units = 1 if likelihood.classifies else errors[0].mean(0).clamp_min(1e-300)
+        gain = held_out.gain_for(*((each / units).sum(1) for each in (variances, *errors)))
+        sized = self._with_influence(gain=gain)
+        if self._covariance.influence and self._covariance.influence.noise_factors:
+            noise = likelihood.noise_variance(outputs[0])
+            factors = noise_factors(errors[0], noise, gain * variances)
+            return sized._with_influence(noise_factors=factors.tolist())
+        return sized
+
+    def _with_influence(self, **changes: Any) -> "Delta":
+        if not (influence := self._covariance.influence):
+            return self
+        changed = replace(self._covariance, influence=replace(influence, **changes))
+        return replace(self, _covariance=changed)
+
+    @property
+    def _refit(self) -> "Delta":
+        return self.using(estimator=REFIT)
+
+    @property
+    def noise_model(self) -> Likelihood:
+        """The likelihood, with the noise that this estimator expects of new rows."""
+        influence, likelihood = self._covariance.influence, self.likelihood
+        if self.estimator != REFIT or not (influence and influence.noise_factors):
+            return likelihood
+        assert isinstance(likelihood, Normal)
+        return likelihood.widened(torch.tensor(influence.noise_factors, dtype=torch.float64))
+
+    def with_seed_share(self, share: float) -> "Delta":
+        """With only this share of the part of `refit`'s variance that stands for the seed."""
+        influence = self._covariance.influence
+        assert influence is not None
+        return self._with_influence(seed=share * influence.seed, jitter=share * influence.jitter)
 
     @property
     def model(self) -> nn.Module:
@@ -124,12 +200,12 @@ class Delta(Predictor):
         old = self._covariance
         if estimator is not None:
             fitted = [name for name, needs in ESTIMATORS.items() if set(needs) <= set(old.spectra)]
+            fitted = [name for name in fitted if name != REFIT or old.influence]
             require_choice("fitted estimator", estimator, fitted)
-        new = replace(
+        new = covariance_with(
             old,
             estimator=estimator or old.estimator,
             rank=old.rank if rank is None else _checked_rank(rank),
-            l2=old.l2 if l2 is None else _checked_l2(l2),
         )
         for spectrum in (old.spectra[name] for name in new.matrices):
             if new.rank > len(spectrum.values) and not spectrum.complete:
@@ -137,9 +213,10 @@ class Delta(Predictor):
                     f"rank is {new.rank}, but the fit holds {len(spectrum.values)} eigenpairs. "
                     "Fit again with the larger rank."
                 )
+        new = new if l2 is None else _damped(new, _checked_l2(l2))
         spectrum = new.inverted
         rounding = torch.finfo(spectrum.vectors.dtype).eps * float(spectrum.values[0])
-        if new.l2 < old.l2 and rounding > 0.01 * new.l2:
+        if new.damping < old.damping and l2 is not None and rounding > 0.01 * new.l2:
             warnings.warn(
                 f"λ = {new.l2:.2g} is too small for the precision of this fit, which was chosen "
                 f"for a larger one. Fit again with l2={new.l2:.2g}.",
@@ -149,18 +226,21 @@ class Delta(Predictor):
 
     @differentiating()
     def tune_l2(self, validation: Any = None) -> "Delta":
-        """The same fit with λ chosen by marginal likelihood, or by the NLL of held-out data."""
+        """The same fit with λ chosen by the NLL of held-out data, or else by marginal likelihood.
+        `refit` has measured a better λ than that already, and keeps it."""
         covariance, norm = self._covariance, self._network.squared_norm
-        l2 = likeliest_l2(covariance.inverted, covariance.rank, covariance.count, norm)
+        l2 = covariance.damping
+        if self.estimator != REFIT:
+            l2 = likeliest_l2(covariance.inverted, covariance.rank, covariance.count, norm)
         if validation is None:
             return self.using(l2=l2)
-        examples = as_examples(validation)
+        examples = self.rows.held_out(validation, "validation")
         derivatives = self._network.derivatives(examples.inputs)
         targets = self.likelihood.checked_targets(examples.targets, derivatives.width)
-        grid = [replace(covariance, l2=l2 * 10 ** (step / 4)) for step in range(-8, 21)]
+        grid = [_damped(covariance, l2 * 10 ** (step / 4)) for step in range(-8, 21)]
         quantity, room = self._quantity(derivatives, None, "logit"), self._budget.for_chunks
         outputs, stds = deviations(derivatives, examples.inputs, quantity, grid, room)
-        score = self.likelihood.predictive_nll
+        score = self.noise_model.predictive_nll
         losses = [score(outputs, std.double().square(), targets.cpu()).mean() for std in stds[:, 0]]
         return self.using(l2=grid[int(torch.stack(losses).argmin())].l2)
 
@@ -182,23 +262,32 @@ class Delta(Predictor):
         """Predict for many results of `using` in one pass over the inputs."""
         if not variants or any(each._network is not self._network for each in variants):
             raise ValueError("The variants must all come from this fit's using().")
-        inputs, room = as_inputs(inputs), self._budget.for_chunks
+        inputs, room = self.rows.inputs(inputs), self._budget.for_chunks
         derivatives = self._network.derivatives(inputs)
         quantity = self._quantity(derivatives, outputs, scale)
         covariances = [each._covariance for each in variants]
         raw, stds = deviations(derivatives, inputs, quantity, covariances, room)
-        mean, noise = self.likelihood.mean(raw), self.likelihood.noise_variance(raw).sqrt()
-        if scale == "logit" and self.likelihood.classifies:
-            mean, noise = raw, torch.zeros_like(raw)
-        mean, noise = (each[:, quantity.columns].to(derivatives.dtype) for each in (mean, noise))
-        return [Prediction(mean, std, noise, lower, upper) for std, lower, upper in stds]
+        return [
+            each._prediction(raw, std, quantity) for each, std in zip(variants, stds, strict=True)
+        ]
+
+    def _prediction(self, raw: Tensor, stds: Tensor, quantity: Quantity) -> Prediction:
+        std, lower, upper = stds
+        if self.likelihood.classifies and not quantity.is_probability:
+            return Prediction(raw[:, quantity.columns].to(std), std, std * 0, lower, upper)
+        mean = self.likelihood.mean(raw)[:, quantity.columns]
+        if quantity.is_probability and self._covariance.saturates:
+            noise = label_noise(mean, std)
+        else:
+            noise = self.noise_model.noise_variance(raw)[:, quantity.columns].sqrt()
+        return Prediction(mean.to(std), std, noise.to(std), lower, upper)
 
     @differentiating()
     def covariance(
         self, inputs: Any, *, outputs: Sequence[int] | None = None, scale: str = "probability"
     ) -> Tensor:
         """The joint epistemic covariance across inputs and outputs: [n, outputs, n, outputs]."""
-        inputs, room = as_inputs(inputs), self._budget.for_chunks
+        inputs, room = self.rows.inputs(inputs), self._budget.for_chunks
         derivatives = self._network.derivatives(inputs)
         quantity = self._quantity(derivatives, outputs, scale)
         count = row_count(inputs) * len(quantity.columns)
@@ -234,17 +323,18 @@ class Delta(Predictor):
         if not (whole and len(columns) and 0 <= columns.min() <= columns.max() < width):
             raise ValueError(f"outputs must list numbers from 0 to {width - 1}, not {outputs}.")
         jacobian = unit_rows if scale == "logit" else self.likelihood.mean_jacobian
-        return Quantity(jacobian, columns.long())
+        return Quantity(jacobian, columns.long(), self.likelihood.classifies and scale != "logit")
 
     def stored(self) -> storage.Stored:
         parts = (self._network, self.likelihood, self._covariance, self._objective)
-        return storage.Stored(*saving.pack(*parts))
+        return storage.Stored(*saving.pack(*parts)).beside(self.rows.stored())
 
     @classmethod
     @differentiating()
     def restore(cls, stored: storage.Stored, model: nn.Module, memory_gb: float | None) -> "Delta":
         parts = saving.unpack(stored, _private_copy(model))
-        return cls(*parts, Budget.of(memory_gb, parts[0].weights.device))
+        budget = Budget.of(memory_gb, parts[0].weights.device)
+        return cls(*parts, budget, TrainingRows.restore(stored))
 
     def __repr__(self) -> str:
         return (
@@ -255,6 +345,11 @@ class Delta(Predictor):
 def _private_copy(model: nn.Module, device: torch.device | str | None = None) -> nn.Module:
     """Without torch.compile's wrapper, whose graphs hide the layers."""
     return working_copy(getattr(model, "_orig_mod", model), device).eval()
+
+
+def _damped(covariance: Covariance, l2: float) -> Covariance:
+    influence = covariance.influence and replace(covariance.influence, l2=l2)
+    return replace(covariance, l2=l2, influence=influence)
 
 
 def _checked_rank(rank: Any) -> int:

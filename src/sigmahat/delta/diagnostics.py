@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from sigmahat.core.objective import Objective
 from sigmahat.delta.covariance import Covariance
+from sigmahat.delta.estimators import REFIT
 from sigmahat.delta.subnetwork import Subnetwork
 
 
@@ -25,6 +26,8 @@ class Diagnostics:
     """Those left after removing dead units."""
     sketched: bool
     """Whether the GGN is a random estimate. The bounds then cover truncation, not that noise."""
+    effective_l2: float | None
+    """For `refit`, the λ that the training had in effect. None for the other estimators."""
 
 
 def diagnose(network: Subnetwork, covariance: Covariance, objective: Objective) -> Diagnostics:
@@ -34,10 +37,11 @@ def diagnose(network: Subnetwork, covariance: Covariance, objective: Objective) 
         cost=objective.cost,
         gradient_norm=objective.gradient_norm,
         eigen_residual=max(covariance.spectra[name].residual for name in covariance.matrices),
-        rank_ratio=1 + spectrum.ceiling(covariance.rank) / l2,
+        rank_ratio=1 + spectrum.ceiling(covariance.rank) / covariance.damping,
         lowest_hessian_eigenvalue=spectrum.lowest + l2 if has_hessian else None,
         hessian_below_l2=has_hessian and spectrum.lowest < -1e-3 * l2,  # less is rounding
         weights=network.size,
         live_weights=len(network.live),
         sketched=covariance.sketched and "ggn" in covariance.matrices,
+        effective_l2=covariance.damping if covariance.estimator == REFIT else None,
     )

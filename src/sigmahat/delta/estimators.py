@@ -1,11 +1,14 @@
 """The estimators' names, apart from their mathematics so that a config is checked without torch."""
 
+REFIT = "refit"
+"""The default."""
 ESTIMATORS = {
     "opg": ("opg",),
     "hessian": ("hessian",),
     "sandwich": ("hessian", "opg"),
     "ggn": ("ggn",),
     "jackknife": ("ggn", "scatter"),
+    REFIT: ("ggn",),
 }
 """The matrix that each inverts, then the one that it puts between two such inverses."""
 DEFAULT_GB_ON_CPU = 4.0

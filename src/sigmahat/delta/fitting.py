@@ -1,94 +1,47 @@
 """From a model and its training data to spectra: choose the precision, the routes, K and λ."""
 
 import warnings
-from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from sigmahat.core.examples import Examples, spread_rows
 from sigmahat.core.likelihoods import Gaussian, Likelihood
 from sigmahat.core.network import outputs_for
 from sigmahat.core.objective import Objective, with_penalty
 from sigmahat.core.quick_products import quick_products
-from sigmahat.delta.budget import Budget
 from sigmahat.delta.covariance import Covariance
-from sigmahat.delta.eigensolver import TOLERANCE, least_vectors
-from sigmahat.delta.estimators import ESTIMATORS
+from sigmahat.delta.eigensolver import TOLERANCE
+from sigmahat.delta.estimators import REFIT
 from sigmahat.delta.evidence import likeliest_l2
 from sigmahat.delta.heavy_first import HeavyFirst
 from sigmahat.delta.hessian import HessianSpectrum
+from sigmahat.delta.influence import measure_influence
+from sigmahat.delta.linear_model import LinearModel
 from sigmahat.delta.propagation import Quantity, deviations
+from sigmahat.delta.refit import covariance_with
+from sigmahat.delta.request import LEAST_AUTO_RANK, Request
 from sigmahat.delta.row_matrix import Problem, RowMatrix, Survey, survey_ggn, survey_gradients
-from sigmahat.delta.row_spectrum import route_costs
 from sigmahat.delta.spectrum import Spectrum
 from sigmahat.delta.subnetwork import Subnetwork
 
 _FIRST_AUTO_RANK = 64
 _TYPICAL_AUTO_RANK = 512
 _SMALL_WORK = 10**9  # multiply-adds, for which float64 costs nothing worth saving
-_LEAST_AUTO_RANK = 16
 _FLOAT32_LIMIT = 8e4  # λ₁/λ up to which float32 rounding moves no σ by more than about 0.5%
-
-
-@dataclass(frozen=True)
-class Request:
-    estimators: Sequence[str]
-    """Empty to choose one."""
-    rank: int | None
-    """None to grow it until the bounds are within `tolerance`."""
-    l2: float | None
-    """None to infer it."""
-    tolerance: float
-    budget: Budget
-    may_sketch: bool
-
-    @property
-    def matrices(self) -> list[str]:
-        return list(dict.fromkeys(name for e in self.estimators for name in ESTIMATORS[e]))
-
-    def bytes_needed(self, problem: Problem, dtype: torch.dtype, rank: int) -> int:
-        derivatives, size = problem.derivatives, problem.derivatives.size
-
-        def floats(matrix: str) -> int:
-            if matrix == "hessian":
-                return least_vectors(rank, size) * size
-            rows = len(problem.examples) * (problem.ggn_rows if matrix == "ggn" else 1)
-            costs = route_costs(rows, size, derivatives.row_floats, rank)
-            return min(cost.held + cost.solver for cost in costs.values())
-
-        most = max(map(floats, self.matrices))
-        return self.budget.needed_for(most * dtype.itemsize, len(self.matrices))
-
-    def largest_rank(self, problem: Problem, dtype: torch.dtype) -> int:
-        """The most that fits in the budget."""
-        ranks = range(1, problem.derivatives.size + 1)
-        return bisect_right(
-            ranks, self.budget.total, key=lambda rank: self.bytes_needed(problem, dtype, rank)
-        )
-
-    def require_room(self, problem: Problem, dtype: torch.dtype) -> None:
-        rank, largest = self.rank or _LEAST_AUTO_RANK, self.largest_rank(problem, dtype)
-        lower = f"lower rank to {largest}, " if largest else ""
-        self.budget.require(
-            self.bytes_needed(problem, dtype, rank),
-            f"Rank {rank} with {problem.derivatives.size:,} weights",
-            f"{lower}choose fewer weights (weights='last_layer')",
-        )
 
 
 def fit_covariance(
     network: Subnetwork, examples: Examples, likelihood: Likelihood, request: Request
 ) -> tuple[Likelihood, Covariance, Objective]:
-    """The likelihood has its noise. The first estimator's covariance holds every spectrum."""
+    """The likelihood is the one that training saw: a noise that was not given is that of the
+    training residuals. The first estimator's covariance holds every spectrum."""
     derivatives, count, budget = network.derivatives(examples.inputs), len(examples), request.budget
-    problem = Problem(derivatives, examples, likelihood, budget.for_chunks, request.may_sketch)
-    if not request.estimators:
-        # The GGN is nearer the bootstrap in shape and size, but has a row per class and example.
-        quick = request.may_sketch or problem.affordable_rows == problem.fisher_rank
-        request = replace(request, estimators=["ggn" if quick else "opg"])
+    problem = Problem(derivatives, examples, likelihood, budget.for_chunks)
+    problem = replace(problem, most_ggn_rows=request.most_ggn_rows(problem))
     request.require_room(problem, derivatives.dtype)  # before the first pass
     if likelihood.needs_noise:
         means = outputs_for(derivatives.module, examples.inputs)
@@ -98,20 +51,30 @@ def fit_covariance(
         uses_gradients = not {"opg", "scatter"}.isdisjoint(request.matrices)
         gradients = survey_gradients(problem, room if uses_gradients else 0)
         surveys = {
-            name: survey_ggn(problem, room) if name == "ggn" else gradients
+            name: _ggn_survey(problem, request, room) if name == "ggn" else gradients
             for name in request.matrices
         }
-        search = _Search(problem, surveys, request, network.squared_norm)
+        search = _Search(problem, surveys, request, network, gradients.mean_row)
         found = search.run(_precision(problem, list(surveys.values()), search.first_l2))
+        influence = None
+        if request.measures_influence:
+            model = search.linear_model(found.spectra)
+            influence = measure_influence(problem, model, network.drawn_weights(examples.inputs))
     _warn_if_doubtful(found)
     gradient = torch.zeros_like(network.weights, dtype=torch.float64)
     gradient[network.live] = gradients.mean_row
     sketched = problem.ggn_rows < problem.fisher_rank and "ggn" in found.spectra
+    l2 = request.l2 or (influence.l2 if influence and not request.named else found.l2)
     covariance = Covariance(
-        request.estimators[0], found.spectra, found.rank, found.l2, count, sketched
+        request.estimators[0], found.spectra, found.rank, l2, count, sketched, influence
     )
-    objective = with_penalty(gradients.mean_nll, gradient, network.weights, found.l2)
-    return problem.likelihood, covariance, objective
+    objective = with_penalty(gradients.mean_nll, gradient, network.weights, l2)
+    return problem.likelihood, covariance_with(covariance), objective
+
+
+def _ggn_survey(problem: Problem, request: Request, room: int) -> Survey:
+    most = request.rows_to_draw(problem)
+    return survey_ggn(problem, 0).thinned(most) if most else survey_ggn(problem, room)
 
 
 class _Found(NamedTuple):
@@ -127,12 +90,23 @@ class _Search:
     problem: Problem
     surveys: dict[str, Survey]
     request: Request
-    squared_norm: float
+    network: Subnetwork
+    gradient: Tensor
 
     @property
     def first_l2(self) -> float:
-        """Until it is inferred, λ is what it would be if the data determined just one weight."""
-        return self.request.l2 or 1 / (len(self.problem.examples) * (self.squared_norm or 1))
+        """Until it is inferred, λ is what it would be if the data determined just one weight, or
+        for `refit` the one that balances the gradient along the weights."""
+        network, request = self.network, self.request
+        least = 1 / (len(self.problem.examples) * (network.squared_norm or 1))
+        if request.named:
+            return request.l2 or least
+        push = -float(self.gradient @ network.weights[network.live].double())
+        return max(least, push / (network.squared_norm or 1))
+
+    def linear_model(self, spectra: dict[str, Spectrum]) -> LinearModel:
+        weights = self.network.weights[self.network.live]
+        return LinearModel.at(spectra["ggn"], self.gradient, weights)
 
     def run(self, dtype: torch.dtype) -> _Found:
         """Grow K until the bounds are tight. Starts again in float64 if it comes to need that."""
@@ -143,9 +117,7 @@ class _Search:
         rank = request.rank or min(_FIRST_AUTO_RANK, largest)
         while True:
             drafts = {name: solver.draft(rank, l2) for name, solver in solvers.items()}
-            if request.l2 is None:
-                count = len(problem.examples)
-                l2 = likeliest_l2(drafts[request.matrices[0]], rank, count, self.squared_norm)
+            l2 = self._l2(drafts, rank)
             if dtype != torch.float64 and self._wants_float64(drafts, rank, l2):
                 del solvers, drafts  # their memory is needed
                 return self.run(torch.float64)
@@ -158,6 +130,13 @@ class _Search:
                     return _Found(spectra, rank, l2, excess)
             rank, drafts, spectra = min(2 * rank, largest), {}, {}
 
+    def _l2(self, spectra: dict[str, Spectrum], rank: int) -> float:
+        request, count = self.request, len(self.problem.examples)
+        if not request.named:
+            return self.linear_model(spectra).effective_l2()
+        first = spectra[request.matrices[0]]
+        return request.l2 or likeliest_l2(first, rank, count, self.network.squared_norm)
+
     def _solvers(self, dtype: torch.dtype, rank: int) -> dict[str, HessianSpectrum | HeavyFirst]:
         budget = self.request.budget.for_matrix(len(self.surveys))
         return {
@@ -168,7 +147,7 @@ class _Search:
         }
 
     def _wants_float64(self, spectra: dict[str, Spectrum], rank: int, l2: float) -> bool:
-        needed = self.request.bytes_needed(self.problem, torch.float64, max(rank, _LEAST_AUTO_RANK))
+        needed = self.request.bytes_needed(self.problem, torch.float64, max(rank, LEAST_AUTO_RANK))
         coarse = any(each.rounding(l2) > TOLERANCE for each in spectra.values())
         return coarse and needed <= self.request.budget.total
 
@@ -176,9 +155,13 @@ class _Search:
         request, count = self.request, len(self.problem.examples)
         if request.rank or all(each.complete for each in spectra.values()):
             return 0
-        covariances = [Covariance(e, spectra, rank, l2, count) for e in request.estimators]
-        error = _relative_error(self.problem, covariances)
-        return error if error > request.tolerance else 0
+        covariances = {e: Covariance(e, spectra, rank, l2, count) for e in request.named}
+        if REFIT in request.estimators:  # its own bounds would take a pass over the data
+            effective = self.linear_model(spectra).effective_l2() if request.named else l2
+            covariances[REFIT] = Covariance("ggn", spectra, rank, effective, count)
+        errors = _relative_errors(self.problem, list(covariances.values()))
+        pairs = zip(covariances, errors, strict=True)
+        return max((error for e, error in pairs if error > request.tolerance_for(e)), default=0)
 
 
 def _precision(problem: Problem, surveys: Sequence[Survey], l2: float) -> torch.dtype:
@@ -189,15 +172,15 @@ def _precision(problem: Problem, surveys: Sequence[Survey], l2: float) -> torch.
     return derivatives.dtype
 
 
-def _relative_error(problem: Problem, covariances: Sequence[Covariance]) -> float:
-    """‖ε‖/‖σ‖ over some training inputs, for the estimator where it is largest."""
+def _relative_errors(problem: Problem, covariances: Sequence[Covariance]) -> list[float]:
+    """‖ε‖/‖σ‖ over some training inputs."""
     derivatives, likelihood = problem.derivatives, problem.likelihood
     width = likelihood.mean(derivatives.probe_outputs).shape[1]
     quantity = Quantity(likelihood.mean_jacobian, torch.arange(width))
     probe = spread_rows(problem.examples.inputs, 128)
     _, stds = deviations(derivatives, probe, quantity, covariances, problem.chunk_bytes)
     estimate, lower, upper = stds.double().flatten(2).unbind(1)
-    return float(((upper - lower).norm(dim=1) / 2 / estimate.norm(dim=1)).nan_to_num().max())
+    return ((upper - lower).norm(dim=1) / 2 / estimate.norm(dim=1)).nan_to_num().tolist()
 
 
 def _warn_if_doubtful(found: _Found) -> None:

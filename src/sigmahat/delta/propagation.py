@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sigmahat.core.examples import Inputs, row_count, spans, take_rows
+from sigmahat.core.probabilities import LARGEST_STD, saturated_std
 from sigmahat.core.progress import progress_bar
 from sigmahat.core.quick_products import quick_products
 from sigmahat.delta.covariance import Covariance, Projected
@@ -21,6 +22,8 @@ class Quantity:
 
     jacobian: Callable[[Tensor, Tensor], Tensor]
     columns: Tensor
+    is_probability: bool = False
+    """Then the largest entry of a Jacobian row is p(1 − p), and the rest gives the log-odds'."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,7 @@ def deviations(
         widest = max((c for c in covariances if name in c.matrices), key=lambda c: c.rank)
         vectors[name] = widest.truncated[name].vectors
     dtype, count = covariances[0].inverted.vectors.dtype, row_count(inputs)
-    row_bytes = 6 * sum(each.shape[1] for each in vectors.values()) * dtype.itemsize
+    row_bytes = 6 * sum(each.shape[1] for each in vectors.values()) * dtype.itemsize + 1000
     outputs = torch.empty(count, derivatives.width, dtype=torch.float64)
     stds = torch.empty(len(covariances), 3, count, len(quantity.columns), dtype=derivatives.dtype)
     with quick_products(derivatives.device):
@@ -98,9 +101,20 @@ def deviations(
             unscaled = torch.stack([covariance.deviations(seen) for covariance in covariances])
             unscaled = unscaled.unflatten(2, order.shape)
             unscaled = unscaled.take_along_dim(order.argsort(dim=0)[None, None], dim=2)
-            stds[:, :, chunk.examples, chunk.columns] = (unscaled * chunk.scales).mT
+            for result, std, covariance in zip(stds, unscaled, covariances, strict=True):
+                scaled = _scaled(std, chunk.scales, quantity, covariance)
+                result[:, chunk.examples, chunk.columns] = scaled.mT
             outputs[chunk.examples] = chunk.outputs
     return outputs, stds
+
+
+def _scaled(stds: Tensor, scales: Tensor, quantity: Quantity, covariance: Covariance) -> Tensor:
+    """From σ and its bounds [3, R, n] along a chunk's directions to those of the quantity."""
+    if not (quantity.is_probability and covariance.saturates):
+        return stds * scales
+    estimate = saturated_std(scales, stds[0].double())
+    # The bounds keep their ratio to σ, which saturation could only shrink.
+    return (estimate * (stds / stds[0]).nan_to_num(1.0, 1.0)).clamp_max(LARGEST_STD)
 
 
 def joint_covariance(
@@ -112,7 +126,10 @@ def joint_covariance(
     with quick_products(derivatives.device):
         for chunk in jacobian_chunks(derivatives, inputs, quantity, 24 * derivatives.size, room):
             rows = chunk.pullback(chunk.directions).dense().flatten(0, 1)
-            root = covariance.root(rows).unflatten(0, chunk.scales.shape) * chunk.scales[..., None]
+            root = covariance.root(rows).unflatten(0, chunk.scales.shape)
+            stds = root.norm(dim=2)[None]
+            factors = _scaled(stds, chunk.scales, quantity, covariance) / stds
+            root = root * factors[0, ..., None].nan_to_num()
             roots[chunk.examples, chunk.columns] = root.transpose(0, 1)
     flat = roots.flatten(0, 1)
     return (flat @ flat.T).view(*shape, *shape).to("cpu", derivatives.dtype)

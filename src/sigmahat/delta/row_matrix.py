@@ -2,13 +2,15 @@
 
 opg       r = the gradient of an example's loss
 scatter   the same, less the mean gradient: the jackknife's V
-ggn       r = the derivative along each root of the loss's curvature in the outputs; in a
-          sketch, sums of an example's roots with random signs, which is right on average
+ggn       r = the derivative along each root of the loss's curvature in the outputs. A sketch keeps
+          the root along the example's own gradient, and adds up the others with random signs,
+          which is right on average
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +25,7 @@ LIGHT_SHARE = 5e-4
 """Of the trace. Rows that hold no more than this between them hardly turn the eigenvectors."""
 QUICK_GGN = 10**9
 """Entries in all the GGN's rows, up to which it takes seconds to decompose exactly."""
+LEAST_SKETCH = 2  # rows per example
 _REORDER_BYTES = 24 * 2**20
 
 Directions = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -35,7 +38,8 @@ class Problem:
     examples: Examples
     likelihood: Likelihood
     chunk_bytes: int
-    may_sketch: bool = False
+    most_ggn_rows: int | None = None
+    """Per example. A GGN that has more is sketched."""
 
     @property
     def fisher_rank(self) -> int:
@@ -45,11 +49,17 @@ class Problem:
     def affordable_rows(self) -> int:
         """Of the GGN, per example."""
         most = QUICK_GGN // (len(self.examples) * self.derivatives.size)
-        return self.fisher_rank if self.fisher_rank <= 2 else max(1, min(self.fisher_rank, most))
+        return min(self.fisher_rank, max(LEAST_SKETCH, most))
 
     @property
     def ggn_rows(self) -> int:
-        return self.affordable_rows if self.may_sketch else self.fisher_rank
+        return min(self.fisher_rank, self.most_ggn_rows or self.fisher_rank)
+
+
+class Sample(NamedTuple):
+    owners: Tensor
+    columns: Tensor
+    factors: Tensor
 
 
 @dataclass
@@ -64,6 +74,8 @@ class Survey:
     mean_nll: float
     kept: Rows | None
     """All rows, lightest first, for as long as there is room. It saves computing them again."""
+    sample: "Sample | None" = None
+    """If there is one, `masses` [drawn, 1] is of its rows alone."""
 
     @cached_property
     def lightest_first(self) -> Tensor:
@@ -83,10 +95,30 @@ class Survey:
         derivatives, examples = self.problem.derivatives, self.problem.examples
         size = min(most, derivatives.chunks(1, 0, self.problem.chunk_bytes)[0])
         for numbers in chosen.split(size):
-            owners = numbers // self.masses.shape[1]
+            owners, columns, factors = self._located(numbers)
             outputs, pullback = derivatives.at(examples[owners].inputs)
-            columns = (numbers % self.masses.shape[1])[None].to(outputs.device)
-            yield pullback(self.directions(outputs, owners, columns) / len(examples) ** 0.5)
+            directions = self.directions(outputs, owners, columns[None].to(outputs.device))
+            yield pullback(directions * factors[:, None].to(outputs) / len(examples) ** 0.5)
+
+    def _located(self, numbers: Tensor) -> "Sample":
+        if self.sample:
+            return Sample(*(part[numbers] for part in self.sample))
+        per_example = self.masses.shape[1]
+        return Sample(numbers // per_example, numbers % per_example, torch.ones(len(numbers)))
+
+    def thinned(self, most: int) -> "Survey":
+        """About `most` rows, drawn in proportion to their mass and weighted up to stand for all."""
+        masses = self.masses.flatten()
+        if (masses > 0).sum() <= most:
+            return self
+        # The heaviest are certain to be drawn, and the others share the places that are left.
+        levels = masses[self.lightest_first].cumsum(0)[-most:] / torch.arange(1, most + 1)
+        chances = (masses / levels.min()).clamp_max(1)
+        draws = torch.rand(len(masses), generator=torch.Generator().manual_seed(0))
+        numbers = (draws < chances).nonzero()[:, 0]
+        sample = self._located(numbers)._replace(factors=chances[numbers].rsqrt())
+        weighted = (masses[numbers] / chances[numbers])[:, None]
+        return replace(self, masses=weighted, kept=None, sample=sample)
 
     @cached_property
     def largest_eigenvalue(self) -> float:
@@ -120,13 +152,25 @@ def survey_ggn(problem: Problem, room: int) -> Survey:
     generator = torch.Generator().manual_seed(0)
     heads = torch.randint(2, (len(problem.examples), rank), generator=generator, dtype=torch.int8)
 
-    def signed_sums(outputs: Tensor, owners: Tensor, columns: Tensor) -> Tensor:
-        signs, homes = 2 * heads[owners].to(outputs) - 1, torch.arange(rank).to(columns) % rows
-        return torch.stack(
-            [likelihood.fisher_sum(outputs, signs * (homes == c[:, None])) for c in columns]
-        )
+    def sketched(outputs: Tensor, owners: Tensor, columns: Tensor) -> Tensor:
+        targets = problem.examples.targets[owners].to(outputs.device)
+        own = along_residuals(likelihood, outputs, targets)[0]
+        homes = 1 + torch.arange(rank).to(columns) % (rows - 1)
+        signs = (2 * heads[owners].to(outputs) - 1) * (homes == columns[..., None])
+        across = signs - (signs * own).sum(2, keepdim=True) * own
+        factors = own.where(columns[..., None] == 0, across)
+        return torch.stack([likelihood.fisher_sum(outputs, each) for each in factors])
 
-    return _survey(problem, signed_sums, rows, room)
+    return _survey(problem, sketched, rows, room)
+
+
+def along_residuals(
+    likelihood: Likelihood, outputs: Tensor, targets: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The direction [n, rank] and length [n] of each example's whitened residual."""
+    residuals = likelihood.whitened_residuals(outputs, targets)
+    lengths = residuals.norm(dim=1, keepdim=True)
+    return (residuals / lengths).where(lengths > 0, residuals.shape[1] ** -0.5), lengths[:, 0]
 
 
 def _bytes_for(derivatives: Derivatives, rows: int) -> int:

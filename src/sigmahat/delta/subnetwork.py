@@ -20,6 +20,7 @@ from sigmahat.delta.derivatives import Derivatives
 from sigmahat.delta.rows import as_row, as_weights
 
 _DEAD_SHARE = 1e-10  # the most that dropped weights may hold of a layer's squared derivative
+_NORMALISATIONS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
 def choose_weights(module: nn.Module, choice: str | Sequence[str], inputs: Inputs) -> None:
@@ -127,6 +128,15 @@ class Subnetwork:
     @property
     def size(self) -> int:
         return len(self.weights)
+
+    def drawn_weights(self, inputs: Inputs) -> Tensor:
+        """The live weights, with zeros for those whose start makes no difference: normalisation
+        layers start the same every time, and in the last layer the loss is convex."""
+        layers = [layer for layer in self.module.modules() if isinstance(layer, _NORMALISATIONS)]
+        last = _last_layer(self.module, probe_of(inputs))
+        settled = {id(w) for layer in (*layers, last) for w in layer.parameters(recurse=False)}
+        weights = trainable(self.module).values()
+        return as_row(w.detach() * (id(w) not in settled) for w in weights)[self.live]
 
     @property
     def squared_norm(self) -> float:

@@ -1,7 +1,7 @@
 """The bootstrap and deep ensembles: uncertainty as the spread of several networks."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from sigmahat.core import storage
-from sigmahat.core.examples import Examples, Inputs, as_examples, as_inputs
-from sigmahat.core.likelihoods import Gaussian, Heteroscedastic, Likelihood, make_likelihood
+from sigmahat.core.conventions import check_outputs, check_trained
+from sigmahat.core.examples import Examples, Inputs, as_examples, probe_of
+from sigmahat.core.likelihoods import Gaussian, Heteroscedastic, Likelihood, Normal, make_likelihood
 from sigmahat.core.modes import differentiating
 from sigmahat.core.network import fingerprint, loose_tensors, working_copy
 from sigmahat.core.prediction import Prediction, Predictor
+from sigmahat.core.training_rows import TrainingRows
+from sigmahat.ensemble import noise as noises
 from sigmahat.ensemble import saving, tuning
 from sigmahat.ensemble.checkpoint import History, history_arrays, history_from, remove_checkpoint
 from sigmahat.ensemble.fitting import CostListener, Factory, Workshop, recipe_from, roster
@@ -22,8 +25,11 @@ from sigmahat.ensemble.members import Member
 from sigmahat.ensemble.mixture import mixture
 from sigmahat.ensemble.outputs import output_blocks
 from sigmahat.ensemble.recipe import Recipe, require_count
+from sigmahat.ensemble.target_scale import require_reached
 
-_ADJUSTMENTS = ("noise_inferred", "variance_scale", "variance_floor")
+_ADJUSTMENTS = ("noise_inferred", "variance_scale", "variance_floor", "bounded", "unchecked")
+_CHOICES = ("l2", "steps", "epochs", "schedule")  # whoever gives one of these has chosen a recipe
+_SAMPLE = 2000
 
 
 @dataclass(repr=False, eq=False)
@@ -40,6 +46,11 @@ class Ensemble(Predictor):
     """Multiplies both parts of the predicted variance."""
     variance_floor: Sequence[float] = ()
     """Added to each output's aleatoric variance, before that."""
+    bounded: bool = True
+    """Whether a probability's σ stops at a half. Before format 3 it did not."""
+    unchecked: bool = False
+    """Whether the networks have yet to be run on any inputs."""
+    rows: TrainingRows = field(default_factory=lambda: TrainingRows({}))
 
     @classmethod
     @differentiating()
@@ -53,6 +64,7 @@ class Ensemble(Predictor):
         resample: bool = False,
         init: str = "independent",
         noise: float | Sequence[float] | None = None,
+        variance: str | None = None,
         seed: int = 0,
         population: str = "ensemble",
         device: torch.device | str | None = None,
@@ -66,16 +78,19 @@ class Ensemble(Predictor):
         `resample=True` is the bootstrap; `init="shared"` starts all members from the same weights.
         A member's initial weights and resample follow from (`seed`, `population`, its index).
         Further keywords are `epochs` and the fields of `Recipe`; `l2="auto"` cross-validates λ.
-        A heteroscedastic deep ensemble that is given no l2, steps, epochs or schedule tunes itself.
+        Given no l2, steps, epochs or schedule, a heteroscedastic deep ensemble tunes itself, and
+        one that has to find a gaussian noise cross-validates λ.
         After a kill, the same call goes on from the file `checkpoint`, which is removed at the end
         unless `keep_checkpoint`.
         """
-        family = make_likelihood(likelihood, noise)
+        family = make_likelihood(likelihood, noise, variance)
         team = roster(members, seed, population, resample, init)
         workshop = Workshop.open(make_model, data, family, team[0], device)
         rows = len(workshop.examples)
         self_tuning = isinstance(family, Heteroscedastic) and not resample and len(team) > 1
-        self_tuning &= recipe.keys().isdisjoint(("l2", "steps", "epochs", "schedule"))
+        self_tuning &= (unchosen := recipe.keys().isdisjoint(_CHOICES))
+        if unchosen and family.needs_noise and rows >= tuning.LEAST_ROWS:
+            recipe["l2"] = "auto"  # the noise follows the residuals down, and a fixed λ with it
         given = (tuning.regression_recipe(rows, workshop.sample) if self_tuning else {}) | recipe
         automatic = isinstance(given.get("l2"), str) and given["l2"] == "auto"
         settings = recipe_from(given | {"l2": 0.0} if automatic else given, rows, family)
@@ -83,18 +98,23 @@ class Ensemble(Predictor):
             or_brief = self_tuning and "fgsm" not in recipe
             settings = tuning.choose_recipe(workshop, settings, len(team), seed, or_brief)
         sized = tuning.choose_variance(workshop, settings, len(team), seed) if self_tuning else None
+        if family.needs_noise and not resample:
+            family = noises.cross_validated(workshop, settings, seed)
         path = Path(checkpoint) if checkpoint else None
         networks, history = workshop.train(team, settings, on_progress, path)
-        fitted = cls(networks, team, family, settings, history, family.needs_noise)
+        fitted = cls(networks, team, family, settings, history, workshop.likelihood.needs_noise)
+        fitted.rows = TrainingRows.of(data, workshop.examples)
         if sized:
             fitted.variance_scale = sized.variance_scale
             fitted.variance_floor = sized.variance_floor
         fitted.with_noise_from(workshop.examples)
+        require_reached(fitted._mixed, workshop.examples, family)
         if path and not keep_checkpoint:
             remove_checkpoint(path)
         return fitted
 
     @classmethod
+    @differentiating()
     def wrap(
         cls,
         networks: Iterable[nn.Module],
@@ -102,26 +122,54 @@ class Ensemble(Predictor):
         likelihood: str,
         resample: bool = False,
         noise: float | Sequence[float] | None = None,
+        variance: str | None = None,
         data: Any = None,
+        validation: Any = None,
+        memory_gb: float | None = None,
     ) -> "Ensemble":
-        """An ensemble of copies of networks that were trained elsewhere. `gaussian` needs `noise`,
-        or `data` whose residuals show it."""
+        """An ensemble of copies of networks that were trained elsewhere.
+
+        In regression, the training `data` or held-out `validation` rows set the noise. `gaussian`
+        needs one of them, or `noise`.
+        """
         if isinstance(networks, nn.Module) and not isinstance(networks, nn.ModuleList):
             raise TypeError("Pass a list of trained networks, not one network.")
         copies = [working_copy(n).eval() for n in networks]
-        family = make_likelihood(likelihood, noise)
+        family = make_likelihood(likelihood, noise, variance)
         team = roster(len(copies), 0, "wrapped", resample, "independent")
         if len(set(map(fingerprint, copies))) < len(copies):
             raise ValueError(
                 "Some of the networks have the same weights, which would shrink the error bars. "
                 "Load each checkpoint into a model of its own."
             )
-        wrapped = cls(copies, team, family, None, {}, noise_inferred=family.needs_noise)
-        if family.needs_noise and data is None:
+        wrapped = cls(copies, team, family, None, {}, family.needs_noise, unchecked=True)
+        if family.needs_noise and data is None and validation is None:
             raise ValueError(
-                "A gaussian ensemble needs noise=, or data= to take it from residuals."
+                "A gaussian ensemble needs noise=, or its training rows as data=, or held-out rows "
+                "as validation=."
             )
-        return wrapped.with_noise_from(as_examples(data)) if family.needs_noise else wrapped
+        sets_noise = isinstance(family, Normal) and noise is None
+        if data is not None:
+            examples = wrapped._checked(as_examples(data))
+            wrapped.rows = TrainingRows.of(data, examples)
+            check_trained(copies[0], examples, family)
+        if validation is not None:
+            unseen = wrapped._checked(wrapped.rows.held_out(validation, "validation"))
+        if isinstance(family, Normal) and sets_noise and validation is not None:
+            wrapped.likelihood = noises.held_out(
+                family, wrapped._mixed(unseen.inputs), unseen.targets
+            )
+        elif isinstance(family, Normal) and sets_noise and data is not None:
+            sample = examples.spread(_SAMPLE)
+            p = wrapped._mixed(sample.inputs)
+            wrapped.likelihood = noises.left_one_out(
+                family, p, copies[0], examples, sample, memory_gb
+            )
+        return wrapped
+
+    def _checked(self, examples: Examples) -> Examples:
+        width = next(self.member_outputs(probe_of(examples.inputs))).shape[1]
+        return Examples(examples.inputs, self.likelihood.checked_targets(examples.targets, width))
 
     @differentiating()
     def add_members(self, make_model: Factory, data: Any, count: int = 1) -> "Ensemble":
@@ -134,7 +182,7 @@ class Ensemble(Predictor):
         last, device = self.members[-1], next(self.networks[0].parameters()).device
         team = [replace(last, index=last.index + i) for i in range(1, count + 1)]
         family = Gaussian() if self.noise_inferred else self.likelihood
-        workshop = Workshop.open(make_model, data, family, team[0], device)
+        workshop = Workshop.open(make_model, self.rows.examples(data), family, team[0], device)
         networks, history = workshop.train(team, self.recipe)
         added = replace(self, networks=networks, members=team, history=history)
         vars(self).update(vars(self.joined([self, added])))
@@ -151,11 +199,10 @@ class Ensemble(Predictor):
         )
 
     def with_noise_from(self, examples: Examples) -> "Ensemble":
-        """Unless it was given, a gaussian ensemble's noise is that of its mean's residuals."""
-        if self.noise_inferred:
-            means = torch.as_tensor(sum(self.member_outputs(examples.inputs))) / len(self)
-            targets = Gaussian().checked_targets(examples.targets, means.shape[1])
-            self.likelihood = Gaussian.from_residuals(means, targets)
+        """Unless it was given, a gaussian bootstrap's noise is that of its out-of-bag rows."""
+        if self.noise_inferred and self.recipe and self.members[0].resample:
+            outputs, targets = self.member_outputs(examples.inputs), self._checked(examples).targets
+            self.likelihood = noises.out_of_bag(self.members, outputs, targets)
         return self
 
     def __len__(self) -> int:
@@ -176,12 +223,20 @@ class Ensemble(Predictor):
 
     def predict(self, inputs: Any) -> Prediction:
         """The members' mean and spread. The bootstrap divides by B − 1, a deep ensemble by M."""
-        resampled = self.members[0].resample
-        if resampled and len(self) == 1:
+        if self.members[0].resample and len(self) == 1:
             raise ValueError("One bootstrap replicate has no spread. Fit with members=2 or more.")
-        outputs = output_blocks(self.members, self.networks, as_inputs(inputs))
+        return self._mixed(self.rows.inputs(inputs))
+
+    def _mixed(self, inputs: Inputs) -> Prediction:
+        outputs = output_blocks(self.members, self.networks, inputs)
         dtype = next(self.networks[0].parameters()).dtype
-        p = mixture(outputs, self.likelihood, int(resampled), dtype)
+        ddof = int(self.members[0].resample and len(self) > 1)
+        p = mixture(outputs, self.likelihood, ddof, dtype, self.bounded)
+        if self.unchecked:
+            with differentiating():
+                for network in self.networks:
+                    check_outputs(network, inputs, self.likelihood)
+            self.unchecked = False
         if self.variance_floor:
             floor = p.mean.new_tensor(self.variance_floor).sqrt()
             p = replace(p, aleatoric_std=p.aleatoric_std.hypot(floor))
@@ -200,9 +255,8 @@ class Ensemble(Predictor):
             "members": [asdict(member) for member in self.members],
             "adjustments": {name: getattr(self, name) for name in _ADJUSTMENTS},
         }
-        return storage.Stored(
-            header, saving.pack_networks(self.networks) | history_arrays(self.history)
-        )
+        arrays = saving.pack_networks(self.networks) | history_arrays(self.history)
+        return storage.Stored(header, arrays).beside(self.rows.stored())
 
     @classmethod
     def restore(cls, stored: storage.Stored, model: nn.Module | Factory) -> "Ensemble":
@@ -214,7 +268,8 @@ class Ensemble(Predictor):
             make_likelihood(**header["likelihood"]),
             header["recipe"] and Recipe(**header["recipe"]),
             history_from(stored),
-            **header.get("adjustments", {}),  # format 1 has none
+            rows=TrainingRows.restore(stored),
+            **{"bounded": False} | header.get("adjustments", {}),  # format 1 has none
         )
 
     def __repr__(self) -> str:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,18 @@ import torch
 from torch import nn
 
 from sigmahat.core.choices import require_choice
+from sigmahat.core.conventions import check_outputs
 from sigmahat.core.examples import Examples, as_examples, probe_of
+from sigmahat.core.lazy_layers import shaped_by
 from sigmahat.core.likelihoods import Heteroscedastic, Likelihood
 from sigmahat.core.network import fingerprint, outputs_for, placed
+from sigmahat.core.placement import require_batch_axis
 from sigmahat.ensemble.checkpoint import History
 from sigmahat.ensemble.groups import form_groups
 from sigmahat.ensemble.members import Member
 from sigmahat.ensemble.recipe import Recipe, require_count
 from sigmahat.ensemble.steps import Task
+from sigmahat.ensemble.target_scale import require_within_reach
 
 Factory = Callable[[], nn.Module]
 CostListener = Callable[[int, list[float]], None]
@@ -28,6 +33,8 @@ CostListener = Callable[[int, list[float]], None]
 def roster(
     members: int | range, seed: int, population: str, resample: bool, init: str
 ) -> list[Member]:
+    if not isinstance(seed, Integral):
+        raise ValueError(f"seed must be a whole number, not {seed!r}.")
     require_choice("init", init, ("independent", "shared"))
     require_count("members", len(members) if isinstance(members, range) else members, 1)
     if init == "shared" and not resample:
@@ -78,12 +85,17 @@ class Workshop:
         member: Member,
         device: torch.device | str | None,
     ) -> "Workshop":
-        _check_factory(make_model, member)
+        _require_factory(make_model)
         examples = as_examples(data)
+        make_model = shaped_by(examples.inputs, make_model)
+        _check_seeding(make_model, member)
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         sample = member.build(make_model).to(device)
-        width = outputs_for(sample, probe_of(examples.inputs)).shape[1]
-        targets = likelihood.checked_targets(examples.targets, width).to(device)
+        require_batch_axis(sample, examples.inputs)
+        outputs = outputs_for(sample, probe_of(examples.inputs))
+        targets = likelihood.checked_targets(examples.targets, outputs.shape[1]).to(device)
+        check_outputs(sample, examples.inputs, likelihood)
+        require_within_reach(outputs, targets, likelihood)
         return cls(
             make_model, Examples(placed(examples.inputs, sample), targets), likelihood, sample
         )
@@ -104,12 +116,15 @@ class Workshop:
         return [network.eval() for network in networks], history
 
 
-def _check_factory(make_model: Factory, member: Member) -> None:
+def _require_factory(make_model: Factory) -> None:
     if isinstance(make_model, nn.Module) or not callable(make_model):
         raise TypeError(
             "make_model must be a function that returns a new model, so that members differ. "
             "Pass the class or `lambda: Model()`, not an instance."
         )
+
+
+def _check_seeding(make_model: Factory, member: Member) -> None:
     first = fingerprint(member.build(make_model))
     if fingerprint(member.build(make_model)) != first:
         raise ValueError(

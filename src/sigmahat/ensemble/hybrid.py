@@ -1,33 +1,37 @@
-"""Error bars of the bootstrap's size from a few networks.
+"""Error bars of the bootstrap's size and shape from a few networks.
 
-The bootstrap's variance has two parts. The jackknife measures the one that comes from resampling,
-and a deep ensemble shows the one that comes from the seed:
+The bootstrap's variance comes from resampling and from the seed. The `refit` estimator measures the
+first and infers the second, and a deep ensemble shows the second, though noisily from so few. So
 
-    σ² = (1 + κ/2) J + S/2,    J = the members' mean of (jackknife variance) / (1 − h),
+    σ² = the members' mean of refit's variance, with less of its seed part,  +  S/2,
 
-where S is the variance among the members. From so few, S is noisy, so half of it is replaced by
-κJ, which has the same total on the training inputs.
+where S is the variance among the members.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sigmahat.core.examples import as_examples, as_inputs
+from sigmahat.core.examples import Examples, as_examples
 from sigmahat.core.likelihoods import Gaussian
 from sigmahat.core.network import trainable
 from sigmahat.core.prediction import Prediction, Predictor
+from sigmahat.core.probabilities import LARGEST_STD, label_noise
 from sigmahat.core.progress import progress_bar
 from sigmahat.core.storage import Stored
+from sigmahat.core.training_rows import TrainingRows
 from sigmahat.delta.delta import Delta
+from sigmahat.delta.estimators import REFIT
 from sigmahat.ensemble.ensemble import Ensemble
 from sigmahat.ensemble.fitting import Factory
 from sigmahat.ensemble.recipe import Recipe
 
-_SMOOTHED = 0.5  # the share of S that κJ replaces
-_SAMPLE = 2000  # training rows, for h and κ
+# Of the seed's variance. Chosen on the design half of benchmarks/sizes.
+_INFERRED, _OBSERVED = 0.65, 0.5
+_SAMPLE = 500  # training rows, for the seed ratio
 _WORK = 10**9  # rows × weights for all jackknives; on large problems one is already smooth
 
 
@@ -36,13 +40,13 @@ class Hybrid(Predictor):
     ensemble: Ensemble
     jackknives: list[Delta]
     """Of all members, or of the first few if they are costly."""
-    leverages: list[float]
-    """h for each: how much of its own residual an influential example has fitted away."""
+    factors: list[float]
+    """What multiplies each one's variance."""
     seed_ratio: float
-    """κ: the seed's variance over resampling's."""
+    """The seed's variance over resampling's, on the training rows."""
 
     def __post_init__(self) -> None:
-        self.likelihood = self.ensemble.likelihood
+        self.likelihood, self.rows = self.ensemble.likelihood, self.ensemble.rows
 
     @classmethod
     def fit(
@@ -53,16 +57,22 @@ class Hybrid(Predictor):
         likelihood: str,
         members: int = 5,
         rank: int | str = "auto",
+        weights: str | Sequence[str] = "all",
         memory_gb: float | None = None,
         **training: Any,
     ) -> "Hybrid":
         """Train `members` networks on all of `data`. Other keywords are those of `Ensemble.fit`."""
-        examples, training = as_examples(data), {"l2": Recipe.l2} | training
-        _require_usable(members, training.get("resample", False), training["l2"], training)
+        _require_usable(members, training.get("resample", False), training)
+        if likelihood == "heteroscedastic":  # or it would tune itself, with β-NLL
+            training = {"l2": Recipe.l2} | training
+        examples = as_examples(data)
         ensemble = Ensemble.fit(
             make_model, examples, likelihood=likelihood, members=members, **training
         )
-        return cls.from_ensemble(ensemble, examples, rank=rank, memory_gb=memory_gb)
+        ensemble.rows = TrainingRows.of(data, examples)
+        return cls.from_ensemble(
+            ensemble, examples, rank=rank, weights=weights, memory_gb=memory_gb
+        )
 
     @classmethod
     def from_ensemble(
@@ -72,40 +82,33 @@ class Hybrid(Predictor):
         *,
         l2: float | str | None = None,
         rank: int | str = "auto",
+        weights: str | Sequence[str] = "all",
         memory_gb: float | None = None,
     ) -> "Hybrid":
-        """From a deep ensemble and its training `data`. `l2` is its recipe's, or else inferred."""
-        examples, recipe, family = as_examples(data), ensemble.recipe, ensemble.likelihood
-        l2 = l2 or (recipe.l2 if recipe else "auto")
-        _require_usable(len(ensemble), ensemble.members[0].resample, l2, vars(recipe or Recipe()))
-        fixed = isinstance(family, Gaussian) and not ensemble.noise_inferred
+        """From a deep ensemble and its training `data`. `l2` serves the jackknives' diagnostics."""
+        recipe, family, own = ensemble.recipe, ensemble.likelihood, ensemble[:]
+        _require_usable(len(ensemble), ensemble.members[0].resample, vars(recipe or Recipe()))
+        examples = ensemble.rows.examples(data)
+        if own.rows.marks is None:
+            own.rows = TrainingRows.of(data, examples)
+        given = isinstance(family, Gaussian) and not ensemble.noise_inferred
         settings: dict[str, Any] = {
             "likelihood": family.name,
-            "sketch": True,
-            "noise": family.settings()["noise"] if fixed else None,
+            "noise": family.settings()["noise"] if given else None,
+            "variance": family.settings().get("variance"),
+            "l2": l2 or (recipe and recipe.l2) or "auto",
         }
-        sample = examples.spread(_SAMPLE)
-        jackknives, leverages, resampling = [], [], 0.0
         work = len(examples) * sum(w.numel() for w in trainable(ensemble.networks[0]).values())
-        chosen = ensemble.networks[: max(1, _WORK // work)]
+        chosen, jackknives = ensemble.networks[: max(1, _WORK // work)], []
         with progress_bar("Jackknives", len(chosen), "members") as bar:
             for network in chosen:
                 delta = Delta.fit(
-                    network,
-                    examples,
-                    l2=l2,
-                    estimator="jackknife",
-                    rank=rank,
-                    memory_gb=memory_gb,
-                    **settings,
+                    network, examples, rank=rank, weights=weights, memory_gb=memory_gb, **settings
                 )
-                own, ggn = delta.predict_each([delta, delta.using(estimator="ggn")], sample.inputs)
-                jackknives.append(delta)
-                leverages.append(_leverage(ggn, sample.targets.cpu()))
-                resampling += float(_variances(own)[0].sum()) / (1 - leverages[-1]) / len(chosen)
+                jackknives.append(delta.with_seed_share(_INFERRED))
                 bar.update()
-        seed = float(_seed_variance(ensemble, ensemble.predict(sample.inputs)).sum())
-        return cls(ensemble[:], jackknives, leverages, seed / resampling if resampling else 0.0)
+        ratio = _seed_ratio(own, jackknives[0], examples.spread(_SAMPLE))
+        return cls(own, jackknives, [1 / len(chosen)] * len(chosen), ratio)
 
     def using(self, *, rank: int) -> "Hybrid":
         """The same fit with a K of at most `rank`."""
@@ -114,17 +117,24 @@ class Hybrid(Predictor):
         )
 
     def predict(self, inputs: Any) -> Prediction:
-        """The ensemble's mean and noise. The bounds are those of the jackknives' truncation."""
-        inputs = as_inputs(inputs)
-        p, pairs = self.ensemble.predict(inputs), zip(self.jackknives, self.leverages, strict=True)
-        resampling = sum(_variances(delta.predict(inputs)) / (1 - h) for delta, h in pairs)
-        smooth = (1 + _SMOOTHED * self.seed_ratio) * resampling / len(self.jackknives)
-        seed = (1 - _SMOOTHED) * _seed_variance(self.ensemble, p)
-        std, lower, upper = (smooth + seed).sqrt().to(p.mean.dtype)
-        return Prediction(p.mean, std, p.aleatoric_std, lower, upper)
+        """The ensemble's mean. The bounds are those of the jackknives' truncation."""
+        inputs = self.rows.inputs(inputs)
+        p, own = self.ensemble.predict(inputs), [each.predict(inputs) for each in self.jackknives]
+        variances = _OBSERVED * _seed_variance(self.ensemble, p)
+        for factor, each in zip(self.factors, own, strict=True):
+            stds = torch.stack([each.epistemic_std, each.std_lower, each.std_upper])
+            variances = variances + factor * stds.double().square()
+        stds, noise = variances.sqrt().to(p.mean.dtype), p.aleatoric_std
+        if self.jackknives[0].estimator == REFIT:  # format 2 holds plain jackknives
+            if self.likelihood.classifies:
+                stds = stds.clamp_max(LARGEST_STD)
+                noise = label_noise(p.mean, stds[0])
+            else:  # the ensemble's own noise includes the resampling variance
+                noise = torch.stack([each.aleatoric_std for each in own]).square().mean(0).sqrt()
+        return Prediction(p.mean, stds[0], noise, stds[1], stds[2])
 
     def stored(self) -> Stored:
-        header = {"method": "hybrid", "leverages": self.leverages, "seed_ratio": self.seed_ratio}
+        header = {"method": "hybrid", "factors": self.factors, "seed_ratio": self.seed_ratio}
         parts = {f"jackknife {i}": delta.stored() for i, delta in enumerate(self.jackknives)}
         return Stored.nesting(header, {"ensemble": self.ensemble.stored(), **parts})
 
@@ -132,31 +142,26 @@ class Hybrid(Predictor):
     def restore(
         cls, stored: Stored, model: nn.Module | Factory, memory_gb: float | None
     ) -> "Hybrid":
-        ensemble = Ensemble.restore(stored.part("ensemble"), model)
+        ensemble, header = Ensemble.restore(stored.part("ensemble"), model), stored.header
+        factors = header.get("factors") or _factors_of_format_2(header)
         jackknives = [
             Delta.restore(stored.part(f"jackknife {i}"), network, memory_gb)
-            for i, network in enumerate(ensemble.networks[: len(stored.header["leverages"])])
+            for i, network in enumerate(ensemble.networks[: len(factors)])
         ]
-        return cls(ensemble, jackknives, stored.header["leverages"], stored.header["seed_ratio"])
+        return cls(ensemble, jackknives, factors, header["seed_ratio"])
 
     def __repr__(self) -> str:
         return f"Hybrid({len(self.ensemble)} members, {self.likelihood.name})"
 
 
-def _require_usable(members: int, resample: bool, l2: Any, recipe: dict[str, Any]) -> None:
+def _require_usable(members: int, resample: bool, recipe: dict[str, Any]) -> None:
     if members < 2 or resample:
         raise ValueError("A hybrid needs two or more members, each trained on all the rows.")
-    if not l2:
-        raise ValueError("A hybrid needs a positive l2, as the Delta method does. Try 'auto'.")
     if recipe.get("fgsm") or recipe.get("beta"):
         raise ValueError(
-            "The jackknife assumes a minimum of the plain objective, which fgsm and beta change. "
+            "The jackknife assumes the plain loss, which fgsm and beta change. "
             "Train without them, as Hybrid.fit does by default."
         )
-
-
-def _variances(p: Prediction) -> Tensor:
-    return torch.stack([p.epistemic_std, p.std_lower, p.std_upper]).double().square()
 
 
 def _seed_variance(ensemble: Ensemble, p: Prediction) -> Tensor:
@@ -165,17 +170,13 @@ def _seed_variance(ensemble: Ensemble, p: Prediction) -> Tensor:
     return factor * p.epistemic_std.double().square()
 
 
-def _leverage(ggn: Prediction, targets: Tensor) -> float:
-    """The mean of the examples' leverages, each weighted by its share of the jackknife's variance.
+def _seed_ratio(ensemble: Ensemble, jackknife: Delta, sample: Examples) -> float:
+    seed = _seed_variance(ensemble, ensemble.predict(sample.inputs)).sum()
+    resampling = jackknife.with_seed_share(0).predict(sample.inputs).epistemic_std.double()
+    return float(seed / resampling.square().sum()) if resampling.any() else 0.0
 
-    Training shrinks an example's squared residual by 1 − h, and the jackknife's variance with it.
-    """
-    noise = ggn.aleatoric_std.double().square().clamp_min(1e-12)
-    leverages = (ggn.epistemic_std.double().square() / noise).clamp_max(0.99)
-    mean = ggn.mean.double()
-    if targets.numel() != mean.numel():  # class numbers
-        own = targets.long().view(-1, 1)
-        leverages, mean, noise = (each.gather(1, own) for each in (leverages, mean, noise))
-        targets = torch.ones_like(mean)
-    weights = leverages * (targets.double().reshape(mean.shape) - mean).square() / noise
-    return float((weights * leverages).sum() / weights.sum().clamp_min(1e-300))
+
+def _factors_of_format_2(header: dict[str, Any]) -> list[float]:
+    """Each jackknife had one leverage, and stood in for half of the seed's variance."""
+    leverages = header["leverages"]
+    return [(1 + header["seed_ratio"] / 2) / (1 - h) / len(leverages) for h in leverages]

@@ -7,14 +7,20 @@ from torch import Tensor
 
 from sigmahat.core.likelihoods import Likelihood
 from sigmahat.core.prediction import Prediction
+from sigmahat.core.probabilities import LARGEST_STD, label_noise
 from sigmahat.core.spread import RunningSpread
 
 
 def mixture(
-    blocks: Iterable[Tensor], likelihood: Likelihood, ddof: int, dtype: torch.dtype
+    blocks: Iterable[Tensor],
+    likelihood: Likelihood,
+    ddof: int,
+    dtype: torch.dtype,
+    bounded: bool = True,
 ) -> Prediction:
     """From raw outputs [some members, n, width]. The spread of the means is epistemic, and the
-    mean of the variances aleatoric."""
+    mean of the variances aleatoric. Unless `bounded`, the divisor can take a probability's σ
+    past a half."""
     means, noise, entropy = RunningSpread(), torch.zeros(()), torch.zeros(())
     for raw in blocks:
         means.add_all(mean := likelihood.mean(raw).contiguous())
@@ -22,10 +28,11 @@ def mixture(
             entropy = entropy + likelihood.entropy(mean.flatten(0, 1)).view(len(raw), -1).sum(0)
         else:
             noise = noise + likelihood.noise_variance(raw).sum(0)
-    spread, noise, information = means.std(ddof).to(dtype), noise / means.count, None
-    if likelihood.classifies:  # a label's variance is p(1 − p) in all
-        noise = (means.mean * (1 - means.mean) - means.std(0).square()).clamp_min(0)
+    spread, aleatoric, information = means.std(ddof), (noise / means.count).sqrt(), None
+    if likelihood.classifies:
+        spread = spread.clamp_max(LARGEST_STD) if bounded else spread
+        aleatoric = label_noise(means.mean, spread if bounded else means.std(0))
         information = (likelihood.entropy(means.mean) - entropy / means.count).clamp_min(0)
         information = information.to(dtype)
-    aleatoric = noise.sqrt().to(dtype)
+    spread, aleatoric = spread.to(dtype), aleatoric.to(dtype)
     return Prediction(means.mean.to(dtype), spread, aleatoric, spread, spread, information)

@@ -22,6 +22,7 @@ from sigmahat.ensemble.recipe import Recipe
 
 PRECISIONS = (0.1, 1.0, 6.0, 20.0, 50.0)
 """Nλ: the penalty as the precision of a prior, which depends little on the number of rows."""
+LEAST_ROWS = 10
 _BRIEF_PRECISIONS = (1.0, 6.0, 12.0)
 _FLOORS = (0, 0.01, 0.03, 0.1, 0.3, 1)  # of the median variance
 _INSURANCE = 0.01  # of NLL
@@ -63,6 +64,15 @@ class Pilot(Member):
         return self.l2
 
 
+class HeldOut(NamedTuple):
+    """The pilots' predictions for the rows that they left out."""
+
+    mean: Tensor
+    epistemic_std: Tensor
+    total_std: Tensor
+    targets: Tensor
+
+
 class Trial(NamedTuple):
     nll: float
     recipe: Recipe
@@ -101,10 +111,22 @@ def _cross_validate(
     size: int,
     seed: int,
 ) -> list[Trial]:
-    """Train an ensemble for each λ and fold, in few packs, and score it on that fold."""
+    if (rows := len(workshop.examples)) < LEAST_ROWS:
+        raise ValueError(f"{rows} rows are too few to choose settings on. Give l2.")
+    found = predict_held_out(workshop, recipe, candidates, folds, size, seed)
+    return [_score(replace(recipe, l2=l2), workshop.likelihood, found[l2]) for l2 in found]
+
+
+def predict_held_out(
+    workshop: Workshop,
+    recipe: Recipe,
+    candidates: Sequence[float],
+    folds: int,
+    size: int,
+    seed: int,
+) -> dict[float, HeldOut]:
+    """Train an ensemble for each λ and fold, in few packs, and predict that fold."""
     examples, likelihood = workshop.examples, workshop.likelihood
-    if len(examples) < 10:
-        raise ValueError(f"{len(examples)} rows are too few to choose settings on. Give l2.")
     used = range(min(folds, math.ceil(folds * _ENOUGH_HELD_OUT / len(examples))))
     teams = {
         (l2, fold): [
@@ -116,20 +138,17 @@ def _cross_validate(
     pilots, weights = [*chain(*teams.values())], sum(map(torch.numel, workshop.sample.parameters()))
     packs = (pilots[span] for span in spans(len(pilots), max(1, _WEIGHTS_AT_ONCE // weights)))
     networks = chain.from_iterable(workshop.train(pack, recipe)[0] for pack in packs)
-    seen: dict[float, list[tuple[Tensor, Tensor, Tensor]]] = {l2: [] for l2 in candidates}
+    seen: dict[float, list[HeldOut]] = {l2: [] for l2 in candidates}
     for (l2, _), team in teams.items():
         held_out = examples[team[0].held_out(len(examples))]
         outputs = output_blocks(team, [*islice(networks, size)], held_out.inputs)
         p = mixture(outputs, likelihood, 0, torch.float64)
-        seen[l2].append((p.mean, p.total_std, held_out.targets.cpu()))
-    return [
-        _score(replace(recipe, l2=l2), likelihood, *map(torch.cat, zip(*parts, strict=True)))
-        for l2, parts in seen.items()
-    ]
+        seen[l2].append(HeldOut(p.mean, p.epistemic_std, p.total_std, held_out.targets.cpu()))
+    return {l2: HeldOut(*map(torch.cat, zip(*parts, strict=True))) for l2, parts in seen.items()}
 
 
-def _score(recipe: Recipe, likelihood: Likelihood, *predicted: Tensor) -> Trial:
-    mean, std, targets = predicted
+def _score(recipe: Recipe, likelihood: Likelihood, predicted: HeldOut) -> Trial:
+    mean, _, std, targets = predicted
     if likelihood.classifies:
         return Trial(float(likelihood.nll(likelihood.logits(mean), targets).mean()), recipe)
     squares, trials = (targets - mean).square(), []

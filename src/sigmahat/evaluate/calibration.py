@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sigmahat.core.examples import as_examples
 from sigmahat.core.likelihoods import Likelihood
 from sigmahat.core.prediction import Prediction, Predictor
+from sigmahat.core.probabilities import label_noise
 from sigmahat.core.storage import Stored
 
 
@@ -37,6 +37,8 @@ class Calibration:
     """Multiplies both parts of each output's variance, in regression."""
     thresholds: list[float]
     """For each output, the largest nonconformity inside the region."""
+    bounded: bool = True
+    """Whether a label's noise is what the epistemic part leaves. Before format 3 it was all."""
 
     @classmethod
     def fit(
@@ -64,6 +66,7 @@ class Calibration:
         if likelihood.classifies:
             logits = likelihood.logits(p.mean) / self.temperature
             mean, noise = likelihood.mean(logits), likelihood.noise_variance(logits).sqrt()
+            noise = label_noise(mean, p.epistemic_std) if self.bounded else noise
             tempered = replace(p, mean=mean.to(p.mean), aleatoric_std=noise.to(p.mean))
             classes = likelihood.by_class(p.mean)
             # The likeliest class always belongs, so that no set is empty.
@@ -80,7 +83,7 @@ class Calibrated(Predictor):
     calibration: Calibration
 
     def __post_init__(self) -> None:
-        self.likelihood = self.base.likelihood
+        self.likelihood, self.rows = self.base.likelihood, self.base.rows
 
     def predict(self, inputs: Any) -> CalibratedPrediction:
         return self.calibration.apply(self.base.predict(inputs), self.likelihood)
@@ -91,7 +94,7 @@ class Calibrated(Predictor):
 
     @classmethod
     def restore(cls, stored: Stored, base: Predictor) -> "Calibrated":
-        return cls(base, Calibration(**stored.header["calibration"]))
+        return cls(base, Calibration(**{"bounded": False} | stored.header["calibration"]))
 
     def __repr__(self) -> str:
         return f"Calibrated({self.base!r}, level={self.calibration.level})"
@@ -100,7 +103,10 @@ class Calibrated(Predictor):
 def calibrate(predictor: Predictor, data: Any, level: float = 0.9) -> Calibrated:
     """Calibrate on `data` that the predictor was not trained on. Intervals and class sets then
     hold the target with probability `level` or more, on average over data like these."""
-    examples, base = as_examples(data), getattr(predictor, "base", predictor)
+    examples, base = (
+        predictor.rows.held_out(data, "calibration"),
+        getattr(predictor, "base", predictor),
+    )
     _conformal_rank(len(examples), level)
     p = base.predict(examples.inputs)
     return Calibrated(base, Calibration.fit(p, examples.targets, base.likelihood, level))

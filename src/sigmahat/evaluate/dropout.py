@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from sigmahat.core.calls import is_scripted
-from sigmahat.core.examples import as_inputs
 from sigmahat.core.network import duplicate, outputs_for
 from sigmahat.core.prediction import Prediction, Predictor
 from sigmahat.core.random_state import seeded
@@ -28,13 +27,13 @@ def with_dropout(make_model: Factory) -> Factory:
 class MonteCarloDropout(Predictor):
     def __init__(self, trained: Ensemble) -> None:
         """`trained` is one network, trained `with_dropout`."""
-        self.trained, self.likelihood = trained, trained.likelihood
+        self.trained, self.likelihood, self.rows = trained, trained.likelihood, trained.rows
 
     def stored(self) -> Stored:
         raise TypeError("MC dropout is a baseline, and is not saved. Save its network.")
 
     def predict(self, inputs: Any) -> Prediction:
-        inputs, plain = as_inputs(inputs), self.trained.networks[0]
+        inputs, plain = self.rows.inputs(inputs), self.trained.networks[0]
         weight = next(plain.parameters())
         with seeded(0, weight.device):
             network = _hooked(duplicate(streamlined(plain, inputs)), always=True)

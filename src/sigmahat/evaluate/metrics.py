@@ -10,7 +10,6 @@ from sklearn.metrics import roc_auc_score, roc_curve, root_mean_squared_error
 from torch import Tensor
 from torchmetrics.functional.classification import multiclass_calibration_error
 
-from sigmahat.core.examples import as_examples
 from sigmahat.core.likelihoods import Likelihood
 from sigmahat.core.prediction import Prediction, Predictor
 from sigmahat.core.storage import Array
@@ -23,7 +22,7 @@ Curve = tuple[Array, Array]
 
 def quality(predictor: Predictor, data: Any) -> dict[str, float]:
     """The scores of any predictor on `data` that it has not seen."""
-    examples = as_examples(data)
+    examples = predictor.rows.examples(data)
     return scores(predictor.predict(examples.inputs), examples.targets, predictor.likelihood)
 
 

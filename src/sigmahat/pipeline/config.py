@@ -69,6 +69,8 @@ class Study(Section):
             self.data.check_likelihood(self.likelihood)
             if self.ensemble.tuned and self.likelihood != "heteroscedastic":
                 raise ValueError("ensemble.tuned needs likelihood: heteroscedastic.")
+            if self.model.variance and self.likelihood != "heteroscedastic":
+                raise ValueError("model.variance needs likelihood: heteroscedastic.")
         if self.model.weights:
             self._train_nothing()
         timing, most, max_rank = self.timing, self.bootstrap.replicates, self.delta.max_rank

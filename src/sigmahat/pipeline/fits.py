@@ -1,7 +1,7 @@
 """A study's Delta and hybrid fits, made afresh or read back."""
 
-import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from torch import nn
 
@@ -15,6 +15,16 @@ from sigmahat.pipeline.materials import Materials
 from sigmahat.pipeline.plan import Plan
 
 
+@contextmanager
+def _naming_config_keys() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        keys = "In a config, these are delta.max_rank, delta.weights and compute.memory_gb."
+        raise MemoryError(f"{error} {keys}") from error
+
+
+@_naming_config_keys()
 def fit_delta(
     materials: Materials,
     network: nn.Module,
@@ -31,6 +41,8 @@ def fit_delta(
         estimator=estimators,
         rank=rank,
         sketch=study.delta.sketch,
+        weights=study.delta.weights,
+        variance=study.model.variance,
         memory_gb=study.compute.memory_gb,
     )
 
@@ -54,16 +66,16 @@ def saved_fit(plan: Plan, repetition: int, network: nn.Module) -> Delta:
 def warm_up(materials: Materials, network: nn.Module) -> None:
     """torch loads parts of itself on first use, which is no cost of the method."""
     few = materials.train.spread(8)
-    fit_delta(materials, network, ["opg"], 1, few).predict(few.inputs)
+    fit_delta(materials, network, materials.study.delta.estimators[:1], 1, few).predict(few.inputs)
 
 
+@_naming_config_keys()
 def fit_hybrid(materials: Materials, ensemble: Ensemble, rank: int) -> Hybrid:
-    """A jackknife holds two matrices, so a rank that suits the study may not fit."""
-    memory_gb = materials.study.compute.memory_gb
-    try:
-        return Hybrid.from_ensemble(ensemble, materials.train, rank=rank, memory_gb=memory_gb)
-    except MemoryError as error:
-        if 2 * rank < materials.study.delta.ranks[-1]:
-            raise MemoryError(f"{error} Or set `ensemble: {{hybrid: false}}`.") from error
-    print(f"Rank {rank} does not fit in memory for the hybrid. Trying half of it.", file=sys.stderr)
-    return fit_hybrid(materials, ensemble, rank // 2)
+    study = materials.study
+    return Hybrid.from_ensemble(
+        ensemble,
+        materials.train,
+        rank=rank,
+        weights=study.delta.weights,
+        memory_gb=study.compute.memory_gb,
+    )

@@ -10,7 +10,7 @@ from torch import nn
 
 from sigmahat.core import storage
 from sigmahat.core.examples import Examples, Inputs, row_count, spread_rows
-from sigmahat.core.likelihoods import make_likelihood
+from sigmahat.core.likelihoods import Likelihood, make_likelihood
 from sigmahat.core.prediction import Prediction
 from sigmahat.data.splits import Splits
 from sigmahat.ensemble.ensemble import Ensemble
@@ -63,6 +63,10 @@ class Materials:
         model, outputs = self.study.model, self.splits.outputs(self.study.likelihood)
         return model_factory(model.source, model.options, self.splits.input_shape, outputs)
 
+    @property
+    def likelihood(self) -> Likelihood:
+        return make_likelihood(self.study.likelihood, variance=self.study.model.variance)
+
     def in_own_units(self, p: Prediction) -> Prediction:
         """From standardised targets to the user's, in float64."""
         encoder = self.splits.encoder
@@ -96,6 +100,7 @@ class Materials:
             with_dropout(self.make_model) if population == "mc_dropout" else self.make_model,
             examples,
             likelihood=self.study.likelihood,
+            variance=self.study.model.variance,
             members=numbers,
             seed=self.study.seed,
             population=population.removesuffix("_fgsm"),  # the same start as without FGSM
@@ -106,7 +111,7 @@ class Materials:
         )
 
     def choose_l2(self) -> float:
-        family, seed = make_likelihood(self.study.likelihood), self.study.seed
+        family, seed = self.likelihood, self.study.seed
         first = roster(1, seed, "delta", False, "independent")[0]
         workshop = Workshop.open(self.make_model, self.train, family, first, self.device)
         return choose_recipe(workshop, self.study.training.recipe(0), 1, seed).l2

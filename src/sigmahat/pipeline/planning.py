@@ -68,12 +68,19 @@ def _add(plan: Plan, stage: str, inputs: list[str], *settings: Any) -> None:
 def _training_settings(study: Study) -> list[Any]:
     model = study.model
     weights = model.weights and checksums(model.weights)
-    return [study.seed, locate(model.source)[1], model.options, weights, dict(study.training)]
+    return [
+        study.seed,
+        locate(model.source)[1],
+        model.options,
+        weights,
+        model.variance,
+        dict(study.training),
+    ]
 
 
 def _method_settings(study: Study) -> list[Any]:
     """The last is the size of the bootstrap."""
-    delta = [study.delta.ranks[-1], study.delta.sketch]
+    delta = [study.delta.ranks[-1], study.delta.sketch, study.delta.weights]
     return [study.methods, dict(study.ensemble), delta, study.timing.replicates]
 
 
@@ -95,12 +102,12 @@ def _plan_comparison(plan: Plan) -> None:
     if study.bootstrap.kinds:
         _add(plan, "predict_members", ["train"])
         _add(plan, "reduce", ["predict_members"], study.bootstrap.sizes)
-    _add(plan, "decompose", ["train"], estimators, delta.max_rank, delta.sketch)
+    _add(plan, "decompose", ["train"], estimators, delta.max_rank, delta.sketch, delta.weights)
     _add(plan, "predict_delta", ["decompose"], delta.ranks)
     timed = "decompose" if study.times_the_saved_fit else "train"
-    _add(plan, "time_delta", [timed], estimators, study.timing.rank, delta.sketch)
+    _add(plan, "time_delta", [timed], estimators, study.timing.rank, delta.sketch, delta.weights)
     if "hybrid" in study.methods:
-        _add(plan, "fit_hybrid", ["train"], study.ensemble.members, delta.max_rank)
+        _add(plan, "fit_hybrid", ["train"], study.ensemble.members, delta.max_rank, delta.weights)
     if study.unfamiliar in SECOND_SETS:
         _add(plan, "second_set", ["prepare"], study.unfamiliar, checksums(study.unfamiliar))
     elif study.unfamiliar == "classes":

@@ -12,8 +12,8 @@ from pydantic import (
     model_validator,
 )
 
-from sigmahat.core.choices import require_choice
-from sigmahat.delta.estimators import ESTIMATORS
+from sigmahat.core.choices import VARIANCE_HEADS, require_choice
+from sigmahat.delta.estimators import ESTIMATORS, REFIT
 from sigmahat.ensemble.recipe import Recipe, Schedule
 from sigmahat.pipeline.section import Section
 
@@ -34,6 +34,19 @@ class Model(Section):
         description="A state dict, Lightning checkpoint or safetensors file. Nothing is then "
         "trained, and the study is of the Delta method alone",
     )
+    variance: str | None = Field(
+        default=None,
+        description="What a `heteroscedastic` model gives [after its means]"
+        "(library.md#data-and-likelihoods), if not a raw softplus: "
+        + ", ".join(f"`{head}`" for head in VARIANCE_HEADS[1:]),
+    )
+
+    @field_validator("variance")
+    @classmethod
+    def _known_head(cls, variance: str | None) -> str | None:
+        if variance is not None:
+            require_choice("variance", variance, VARIANCE_HEADS)
+        return variance
 
     @model_validator(mode="before")
     @classmethod
@@ -49,7 +62,7 @@ class Model(Section):
 class Training(Section):
     l2: float | Literal["auto"] = Field(
         default=PAPER_L2,
-        description="λ, for training and for the Delta method. `auto` chooses it by "
+        description="λ, for training and for all estimators but `refit`. `auto` chooses it by "
         "cross-validation; with `model.weights` it is the default, and uses marginal likelihood",
     )
     steps: int = Field(default=Recipe.steps, description="Of Adam")
@@ -119,14 +132,19 @@ class DeltaMethod(Section):
         default=16, ge=1, le=1000, description="Networks trained on the whole set; up to 1,000"
     )
     estimators: list[str] = Field(
-        default=["opg"],
+        default=[REFIT],
         min_length=1,
-        description="Any of `opg`, `hessian`, `sandwich`, `ggn`, `jackknife`. The report leads "
-        "with the first, and it becomes the `delta` predictor",
+        description="Any of `refit`, `opg`, `hessian`, `sandwich`, `ggn`, `jackknife`. The report "
+        "leads with the first, and it becomes the `delta` predictor",
     )
     sketch: bool = Field(
         default=False,
-        description="Estimate a large GGN from random sums of its rows, at about the cost of `opg`",
+        description="Let `ggn` and `jackknife` estimate a large GGN from random sums of its rows",
+    )
+    weights: str | list[str] = Field(
+        default="all",
+        description="Those that get error bars, in the hybrid too: `all`, `last_layer`, or names "
+        "of modules or weights",
     )
     max_rank: PositiveInt = Field(default=600, description="K of the one decomposition")
     ranks: list[PositiveInt] = Field(

@@ -23,12 +23,12 @@ data:  # other settings: drop, identifier, categorical, missing, test, group, ti
 likelihood: {likelihood}  # classes: categorical, bernoulli; numbers: heteroscedastic, gaussian
 model: {model}  # or FILE.py:FUNCTION
 training:
-  l2: {l2}  # λ, the weight penalty and the Delta method's prior; auto cross-validates it
+  l2: {l2}  # λ, the weight penalty; auto cross-validates it
   steps: {steps}
   batch_size: {batch_size}
   learning_rate: {learning_rate}
   clip: 1.0
-delta: {{estimators: [ggn], sketch: true, repetitions: 1, max_rank: 300}}
+delta: {{estimators: [refit], repetitions: 1, max_rank: 300}}
 ensemble: {ensemble}
 bootstrap: {bootstrap}  # kinds: [drwi] trains one, and kinds: [] does not
 quality: {{level: 0.9, unfamiliar: none, dropout: false}}  # level: of intervals and class sets

@@ -3,6 +3,7 @@
 from sigmahat.delta.estimators import ESTIMATORS
 
 LABELS = {
+    "refit": "Refit",
     "opg": "OPG",
     "hessian": "Hessian",
     "sandwich": "Sandwich",

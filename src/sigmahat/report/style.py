@@ -25,7 +25,7 @@ _OTHERS = {
 }
 COLOURS = {LABELS[name]: colour for name, colour in _OTHERS.items()} | {
     LABELS[prefix + name]: colour
-    for name, colour in zip(ESTIMATORS, _PALETTE, strict=False)
+    for name, colour in zip(ESTIMATORS, (*_PALETTE[:5], "#00565e"), strict=True)
     for prefix in ("", "delta_")
 }
 """By label."""

@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 
 from sigmahat.core.prediction import Predictor
 from sigmahat.core.progress import progress_bar
+from sigmahat.core.turns import own_turn
 from sigmahat.data.encoder import Encoder
 from sigmahat.data.tables.files import table_of_frame
 from sigmahat.delta.delta import Delta
@@ -124,7 +125,7 @@ def open_predictor(folder: str | Path, memory_gb: float | None = None) -> Export
         source, options, outputs = model["source"], model["options"], model["outputs"]
     except (KeyError, TypeError) as error:
         raise layout.damaged(folder, f"{layout.MANIFEST} lacks {error}") from error
-    with _importing_from(folder / layout.CODE), torch.random.fork_rng(devices=[]):
+    with own_turn(), _importing_from(folder / layout.CODE), torch.random.fork_rng(devices=[]):
         source = source if source in BUILT_IN else f"{folder / layout.CODE}/{source}"
         network: Any = model_factory(source, options, encoder.input_shape, outputs)
         if layout.NETWORK in manifest["files"]:

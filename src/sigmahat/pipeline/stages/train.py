@@ -77,12 +77,19 @@ def _train(
 def _adopted(materials: Materials, weights: Path) -> Ensemble:
     network = materials.placed_model()
     load_weights(network, weights)
-    return Ensemble.wrap([network], likelihood=materials.study.likelihood, data=materials.train)
+    study = materials.study
+    return Ensemble.wrap(
+        [network],
+        likelihood=study.likelihood,
+        variance=study.model.variance,
+        data=materials.train,
+        memory_gb=study.compute.memory_gb,
+    )
 
 
 def _statistics(ensemble: Ensemble, position: int, materials: Materials) -> dict[str, float]:
     """Cost and gradient on the member's own resample; accuracy or RMSE on the original sets."""
-    train, test, likelihood = materials.train, materials.test, ensemble.likelihood
+    train, test, likelihood = materials.train, materials.test, materials.likelihood
     network = streamlined(ensemble.networks[position], train.inputs)
     rows, fitted = ensemble.members[position].rows(len(train)), outputs_for(network, train.inputs)
     if isinstance(likelihood, Gaussian):  # the member's own noise, as in its training

@@ -1,0 +1,61 @@
+"""Each method's error bars on one study, against its real bootstrap."""
+
+import time
+
+import torch
+
+import sigmahat as sh
+from sigmahat.core.likelihoods import make_likelihood
+from sigmahat.core.network import outputs_for
+from sigmahat.delta.row_matrix import QUICK_GGN
+from sigmahat.evaluate.comparison import relative_size
+
+METHODS = ("laplace", "refit", "validated", "ensemble", "hybrid")
+TEST_ROWS = 2000
+
+
+def scores(study, methods):
+    """A row for each method. Those that take one network get the first."""
+    test = tuple(part[:TEST_ROWS] for part in study.test)
+    family = make_likelihood(study.likelihood)
+    means = [family.mean(outputs_for(each, test[0]).double()) for each in study.replicates]
+    bootstrap = torch.stack(means).std(0)
+    for method in methods:
+        if method == "validated" and not len(study.validation[1]):
+            continue
+        start = time.process_time()
+        predictor = _fitted(study, method)
+        p, seconds = predictor.predict(test[0]), time.process_time() - start
+        yield {
+            "method": method,
+            "size": relative_size(p.epistemic_std, bootstrap),
+            "r2": sh.compare(bootstrap, p.epistemic_std).r2,
+            "coverage": None if family.classifies else sh.quality(predictor, test)["coverage"],
+            "seconds": seconds,
+        }
+
+
+def _fitted(study, method):
+    network, settings = study.networks[0], {"likelihood": study.likelihood}
+    match method:
+        case "laplace":
+            return sh.Delta.fit(network, study.train, l2=study.l2, **_laplace(study), **settings)
+        case "refit":
+            return sh.Delta.fit(network, study.train, **settings)
+        case "validated":
+            return sh.Delta.fit(network, study.train, validation=study.validation, **settings)
+    ensemble = sh.Ensemble.wrap(study.networks, data=study.train, **settings)
+    return ensemble if method == "ensemble" else sh.Hybrid.from_ensemble(ensemble, study.train)
+
+
+def _laplace(study):
+    """The usual Laplace approximation, and the default of release 0.3: `ggn` where that is quick
+    and otherwise `opg`, with the noise of the training residuals."""
+    (x, y), network = study.train, study.networks[0]
+    outputs = outputs_for(network, x if study.likelihood == "gaussian" else x[:1])
+    rows = make_likelihood(study.likelihood).fisher_rank(outputs.shape[1])
+    work = len(y) * rows * sum(weight.numel() for weight in network.parameters())
+    settings = {"estimator": "ggn" if rows <= 2 or work <= QUICK_GGN else "opg"}
+    if study.likelihood == "gaussian":
+        settings["noise"] = (outputs - y).square().mean(0).sqrt()
+    return settings

@@ -1,0 +1,23 @@
+"""Error bars for probabilities, which can't spread by more than a half."""
+
+import torch
+from torch import Tensor
+
+LARGEST_STD = 0.5
+_NODES = torch.linspace(-4.5, 4.5, 25, dtype=torch.float64)
+_WEIGHTS = (-_NODES.square() / 2).softmax(0)
+
+
+def saturated_std(slope: Tensor, odds_std: Tensor) -> Tensor:
+    """The standard deviation of a probability p whose log-odds are normal, with `odds_std`.
+    `slope` is p(1 − p), which keeps its digits where p does not."""
+    lesser = 2 * slope / (1 + (1 - 4 * slope).clamp_min(0).sqrt())
+    nodes, weights = _NODES.to(slope.device), _WEIGHTS.to(slope.device)
+    draws = torch.addcmul(lesser.logit()[..., None], odds_std[..., None], nodes).sigmoid_()
+    return (draws.sub_((draws @ weights)[..., None]).square_() @ weights).sqrt()
+
+
+def label_noise(mean: Tensor, epistemic_std: Tensor) -> Tensor:
+    """The aleatoric part: what the epistemic part leaves of a label's variance, p(1 − p)."""
+    variance = mean.double() * (1 - mean.double()) - epistemic_std.double().square()
+    return variance.clamp_min(0).sqrt().to(epistemic_std.dtype)
