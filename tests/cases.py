@@ -185,3 +185,14 @@ def kill(producer, consumer, units, size=1e-30):
 
 def flat(network):
     return torch.cat([tensor.flatten().double().cpu() for tensor in network.state_dict().values()])
+
+
+def trained(model, x, y, loss, steps=300, rate=0.02, batch=None):
+    """By a plain AdamW loop, which has no L2 term in its objective."""
+    optimiser = torch.optim.AdamW(model.parameters(), rate, fused=True)
+    for _ in range(steps):
+        rows = torch.randint(len(y), (batch,)) if batch else slice(None)
+        optimiser.zero_grad()
+        loss(model(x[rows]), y[rows]).backward()
+        optimiser.step()
+    return model.eval()

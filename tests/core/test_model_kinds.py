@@ -12,7 +12,6 @@ from oracles import Oracle, relative_error
 from torch import nn
 
 import sigmahat as sh
-from sigmahat.core.lazy_layers import shaped_by
 from sigmahat.core.network import fingerprint
 from sigmahat.evaluate import dropout
 
@@ -128,7 +127,7 @@ def eager():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
 def test_lazy_layers_draw_their_weights_from_the_members_seed(dtype, tmp_path):
     x, y = torch.randint(5, (20, 4), dtype=dtype), targets("categorical", 20)
-    fitted, plain = fit_ensemble(shaped_by(x, lazy), (x, y)), fit_ensemble(eager, (x, y))
+    fitted, plain = fit_ensemble(lazy, (x, y)), fit_ensemble(eager, (x, y))
     assert relative_error(flat(fitted.networks[1]), flat(plain.networks[1])) < 1e-6
     fitted.save(tmp_path)
     for architecture in (lazy, lazy()):

@@ -11,7 +11,7 @@ import sigmahat as sh
 from sigmahat.core.examples import probe_of
 from sigmahat.delta.derivatives import Derivatives
 
-SETTINGS = {"likelihood": "categorical", "l2": 0.05, "rank": 10_000}
+SETTINGS = {"estimator": "ggn", "likelihood": "categorical", "l2": 0.05, "rank": 10_000}
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

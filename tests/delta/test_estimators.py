@@ -5,6 +5,7 @@ from cases import WIDTHS, mlp, problem, targets
 from hypothesis import given
 from hypothesis import strategies as st
 from oracles import Oracle, relative_error
+from refit_oracle import RefitOracle
 from torch import nn
 
 import sigmahat as sh
@@ -96,12 +97,12 @@ def test_textbook_standard_errors(likelihood, estimator, kind):
 @pytest.mark.parametrize("likelihood", WIDTHS)
 def test_variances_add_up(likelihood):
     model, x, y = problem(likelihood)
-    p = sh.Delta.fit(model, (x, y), likelihood=likelihood, l2=0.1).predict(x)
+    p = sh.Delta.fit(model, (x, y), likelihood=likelihood, l2=0.1, estimator="opg").predict(x)
     raw = model(x).detach()
     noise = {
         "categorical": lambda: raw.softmax(1) * (1 - raw.softmax(1)),
         "bernoulli": lambda: raw.sigmoid() * (1 - raw.sigmoid()),
-        "gaussian": lambda: (y - raw).square().mean(0).expand(60, 2),
+        "gaussian": lambda: RefitOracle(model, x, y, likelihood).noise_variance(x).float(),
         "heteroscedastic": lambda: raw[:, 2:].exp().log1p() + 1e-6,
     }[likelihood]()
     torch.testing.assert_close(p.aleatoric_std**2, noise)

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 import sigmahat as sh
 from sigmahat.delta import fitting
 
-SETTINGS = {"likelihood": "categorical", "l2": 0.05, "rank": 20}
+SETTINGS = {"estimator": "ggn", "likelihood": "categorical", "l2": 0.05, "rank": 20}
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def test_flat_and_column_targets_and_outputs_agree():
     expected = Oracle(model, x, y[:, None], "gaussian", 0.1).std(x)
     for each in (model, nn.Sequential(model, nn.Flatten(0))):
         for target in (y, y[:, None]):
-            delta = sh.Delta.fit(each, (x, target), likelihood="gaussian", l2=0.1)
+            delta = sh.Delta.fit(each, (x, target), likelihood="gaussian", l2=0.1, estimator="ggn")
             assert relative_error(delta.predict(x).epistemic_std, expected) < 1e-5
 
 
@@ -116,7 +116,9 @@ def test_confident_predictions_keep_their_digits():
 def test_extreme_variances_and_a_large_mean(raw_variance):
     model, x = mlp(2).double(), torch.randn(50, 4)
     model[2].bias.data = torch.tensor([1e6, raw_variance]).double()
-    y = 1e6 + torch.randn(50, 1).double()
+    y = model(x.double())[:, :1].detach() + (max(raw_variance, 0) + 1e-6) ** 0.5 * torch.randn(
+        50, 1
+    )
     delta = sh.Delta.fit(model, (x, y), likelihood="heteroscedastic", l2=0.1, estimator="ggn")
     oracle = Oracle(model, x, y, "heteroscedastic", 0.1)
     assert delta.diagnostics.gradient_norm == pytest.approx(oracle.objective()[1])
@@ -135,7 +137,9 @@ def test_an_impossible_job_is_refused_before_any_pass():
 def test_auto_rank_says_when_memory_stops_it():
     model, x, y = mlp(3, 30, 40), torch.randn(900, 30), targets("categorical", 900)
     with pytest.warns(UserWarning, match="the most that fits in memory"):
-        sh.Delta.fit(model, (x, y), likelihood="categorical", l2=1e-3, memory_gb=0.003)
+        sh.Delta.fit(
+            model, (x, y), likelihood="categorical", l2=1e-3, estimator="ggn", memory_gb=0.003
+        )
 
 
 MANY_CLASSES = """

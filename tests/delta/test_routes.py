@@ -157,7 +157,7 @@ def test_the_kernel_route_keeps_directions_that_the_data_never_show(monkeypatch)
     model = nn.Linear(4, 1)
     x = torch.randn(30, 4) * torch.tensor([1, 1, 1, 0])
     y = torch.randn(30, 1)
-    delta = sh.Delta.fit(model, (x, y), likelihood="gaussian", l2=0.01, rank=5)
+    delta = sh.Delta.fit(model, (x, y), likelihood="gaussian", l2=0.01, estimator="ggn", rank=5)
     new = torch.randn(3, 4)
     assert (
         relative_error(
@@ -168,9 +168,9 @@ def test_the_kernel_route_keeps_directions_that_the_data_never_show(monkeypatch)
 
 
 def test_auto_rank_measures_the_bounds_once_for_each_rank(monkeypatch):
-    ranks, measure = [], fitting._relative_error
+    ranks, measure = [], fitting._relative_errors
     monkeypatch.setattr(
-        fitting, "_relative_error", lambda p, each: ranks.append(each[0].rank) or measure(p, each)
+        fitting, "_relative_errors", lambda p, each: ranks.append(each[0].rank) or measure(p, each)
     )
     model, x, y = mlp(3, 20, 30), torch.randn(900, 20), targets("categorical", 900)
     delta = sh.Delta.fit(model, (x, y), likelihood="categorical", l2=0.01, tolerance=0.05)

@@ -69,7 +69,9 @@ def test_rows_are_not_kept_if_a_branch_changes_their_layout(monkeypatch):
     monkeypatch.setattr(derivatives, "_CPU_CHUNK_BYTES", 0)
     model, x, y = Branching(), torch.randn(100, 4), targets("categorical", 100)
     x[50, 0] = 6
-    delta = sh.Delta.fit(model, (x, y), likelihood="categorical", l2=0.05, rank=100)
+    delta = sh.Delta.fit(
+        model, (x, y), likelihood="categorical", l2=0.05, estimator="ggn", rank=100
+    )
     expected = Oracle(model, x, y, "categorical", 0.05).std(x[:9])
     assert relative_error(delta.predict(x[:9]).epistemic_std, expected) < 1e-5
 
@@ -91,7 +93,9 @@ def test_a_weight_or_bias_without_its_partner(frozen):
     model = nn.Sequential(nn.Conv1d(2, 3, 2), nn.Tanh(), nn.Flatten(), nn.Linear(9, 3))
     model.get_parameter(frozen).requires_grad_(False)
     x, y = torch.randn(20, 2, 4), targets("categorical", 20)
-    delta = sh.Delta.fit(model, (x, y), likelihood="categorical", l2=0.05, rank=100)
+    delta = sh.Delta.fit(
+        model, (x, y), likelihood="categorical", l2=0.05, estimator="ggn", rank=100
+    )
     expected = Oracle(model, x, y, "categorical", 0.05).std(x)
     assert delta._network.path == "taped"
     assert relative_error(delta.predict(x).epistemic_std, expected) < 1e-5

@@ -148,8 +148,6 @@ def test_added_members_are_those_of_a_larger_fit(likelihood, width, tmp_path):
 def test_wrapped_networks_are_copied_saved_and_checked(tmp_path):
     networks, (_, x, y) = [mlp(2), mlp(2)], problem("gaussian")
     wrapped = sh.Ensemble.wrap(networks, likelihood="gaussian", data=(x, y))
-    residuals = y - (networks[0](x) + networks[1](x)).detach() / 2
-    assert wrapped.likelihood.noise == pytest.approx(residuals.square().mean(0).sqrt().tolist())
     assert networks[0].training
     wrapped.save(tmp_path)
     assert torch.equal(sh.load(tmp_path, mlp(2)).predict(x).total_std, wrapped.predict(x).total_std)

@@ -21,10 +21,14 @@ def test_prediction_is_the_members_mean_and_spread(likelihood, resample, tmp_pat
     settings = {"likelihood": likelihood, "members": 4, "resample": resample, "steps": 20}
     fit = sh.Ensemble.fit(lambda: mlp(WIDTHS[likelihood]), (x, y), device="cpu", **settings)
     raw = torch.stack([network(x).detach().double() for network in fit.networks])
-    noise = (y - raw.mean(0)).square().mean(0).sqrt() if likelihood == "gaussian" else None
+    noise = torch.tensor(fit.likelihood.noise) if likelihood == "gaussian" else None
     members = distribution(likelihood, raw, noise)
     means = members.probs if likelihood == "categorical" else members.mean
     variances = means * (1 - means) if likelihood == "categorical" else members.variance
+    if fit.likelihood.classifies:  # the two parts add up to a label's variance
+        variances = (means.mean(0) * (1 - means.mean(0)) - means.var(0, correction=int(resample)))[
+            None
+        ]
     p = fit.predict(x)
     assert relative_error(p.mean, means.mean(0)) < 1e-6
     assert relative_error(p.epistemic_std, means.std(0, correction=int(resample))) < 1e-6

@@ -114,7 +114,7 @@ def test_a_recorded_fit_resumes_to_the_same_weights(recordings, monkeypatch, tmp
     with pytest.raises(ZeroDivisionError):
         fit(device=device, on_progress=lambda *_: 1 / 0)
     resumed, unbroken = fit(device=device), fit(device=device)
-    assert [*map(bool, recordings)] == [True] * 3
+    assert [*map(bool, recordings)] == [True] * 6  # each fit, and the pilots for its noise
     assert flat(resumed.networks[1]).equal(flat(unbroken.networks[1]))
 
 

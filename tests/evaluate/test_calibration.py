@@ -91,4 +91,4 @@ def test_a_calibrated_delta_loads_onto_its_model_alone(tmp_path):
     with pytest.raises(ValueError, match="other weights"):
         sh.load(tmp_path, mlp())
     with pytest.raises(ValueError, match="between 0 and 1"):
-        sh.calibrate(delta, (x, y), level=90)
+        sh.calibrate(delta, (x[30:], y[30:]), level=90)

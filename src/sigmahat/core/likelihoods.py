@@ -299,7 +299,9 @@ class Heteroscedastic(Normal):
     name = "heteroscedastic"
     variance: str = VARIANCE_HEADS[0]
     factors: tuple[float, ...] = ()
-    """Corrects each variance of a network that has learnt its training rows' small residuals."""
+    floors: tuple[float, ...] = ()
+    """Each variance is its factor times (the head's + its floor). These correct a head that has
+    learnt its training rows' small residuals."""
 
     def widened(self, factors: Tensor) -> "Heteroscedastic":
         product = factors * factors.new_tensor(self.factors or 1.0)
@@ -328,17 +330,18 @@ class Heteroscedastic(Normal):
     def noise_variance(self, outputs: Tensor) -> Tensor:
         raw = outputs.chunk(2, dim=-1)[1].contiguous()  # strided, softplus is five times slower
         variance = _HEADS[self.variance][0](raw)
+        variance = variance + variance.new_tensor(self.floors) if self.floors else variance
         return variance * variance.new_tensor(self.factors) if self.factors else variance
 
     def settings(self) -> dict[str, Any]:
-        return {"name": self.name, "variance": self.variance, "factors": self.factors}
+        return {"name": self.name, **vars(self)}
 
 
 _KINDS: tuple[type[Likelihood], ...] = (Categorical, Bernoulli, Gaussian, Heteroscedastic)
 
 
 def make_likelihood(
-    name: str, noise: Any = None, variance: str | None = None, factors: Any = ()
+    name: str, noise: Any = None, variance: str | None = None, **corrections: Any
 ) -> Likelihood:
     require_choice("likelihood", name, LIKELIHOODS)
     if variance is not None:
@@ -346,7 +349,7 @@ def make_likelihood(
         if name != Heteroscedastic.name:
             raise ValueError(f"variance= belongs to likelihood='heteroscedastic', not {name!r}.")
         if noise is None:
-            return Heteroscedastic(variance, tuple(factors))
+            return Heteroscedastic(variance, **{k: tuple(v) for k, v in corrections.items()})
     if noise is None:
         return next(kind for kind in _KINDS if kind.name == name)()
     if name != Gaussian.name:

@@ -14,7 +14,13 @@ from sigmahat.core import storage
 from sigmahat.core.choices import require_choice
 from sigmahat.core.conventions import check_trained
 from sigmahat.core.examples import Examples, as_examples, row_count
-from sigmahat.core.likelihoods import Likelihood, Normal, make_likelihood, unit_rows
+from sigmahat.core.likelihoods import (
+    Heteroscedastic,
+    Likelihood,
+    Normal,
+    make_likelihood,
+    unit_rows,
+)
 from sigmahat.core.modes import differentiating
 from sigmahat.core.network import outputs_for, trainable, working_copy
 from sigmahat.core.noise import noise_factors
@@ -134,9 +140,9 @@ class Delta(Predictor):
         units = 1 if likelihood.classifies else errors[0].mean(0).clamp_min(1e-300)
         gain = held_out.gain_for(*((each / units).sum(1) for each in (variances, *errors)))
         sized = self._with_influence(gain=gain)
-        if self._covariance.influence and self._covariance.influence.noise_factors:
-            noise = likelihood.noise_variance(outputs[0])
-            factors = noise_factors(errors[0], noise, gain * variances)
+        if self._covariance.influence and (before := self._covariance.influence.noise_factors):
+            noise = refit.noise_model.noise_variance(outputs[0])
+            factors = noise_factors(errors[0], noise, gain * variances) * noise.new_tensor(before)
             return sized._with_influence(noise_factors=factors.tolist())
         return sized
 
@@ -157,6 +163,8 @@ class Delta(Predictor):
         if self.estimator != REFIT or not (influence and influence.noise_factors):
             return likelihood
         assert isinstance(likelihood, Normal)
+        if isinstance(likelihood, Heteroscedastic):
+            likelihood = replace(likelihood, floors=tuple(influence.noise_floors))
         return likelihood.widened(torch.tensor(influence.noise_factors, dtype=torch.float64))
 
     def with_seed_share(self, share: float) -> "Delta":

@@ -6,7 +6,6 @@ between the two mean squared errors measures the epistemic variance, without any
 
 import math
 
-import torch
 from torch import Tensor
 
 # Chosen on the design half of benchmarks/sizes.
@@ -25,9 +24,8 @@ def gain_for(variances: Tensor, held_out: Tensor, training: Tensor) -> float:
         return 1.0
     gap = float(held_out.mean() - training.mean()) / predicted
     error = math.hypot(*(float(e.std()) / len(e) ** 0.5 for e in (held_out, training))) / predicted
-    # A gap can't be known better than to the error that one of the predicted size would have.
-    error = max(error, 2 / len(held_out) ** 0.5)
-    weight = TRUST / (1 + (2 * error / max(gap, 1)) ** 2)
-    nudged = max(gap, error) ** weight
+    # A few rows may by chance all have small errors, and so seem precise.
+    weight = TRUST / (1 + (2 * max(error, 2 / len(held_out) ** 0.5) / max(gap, 1)) ** 2)
+    nudged = max(gap, error, 1e-6) ** weight
     least, most = (gap - 2 * error) / AGREEMENT, (max(gap, 0) + 2 * error) * AGREEMENT
-    return float(torch.tensor(nudged).clamp(least, most))
+    return min(max(nudged, least), most)

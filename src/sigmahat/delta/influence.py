@@ -5,21 +5,28 @@ weights, were it resampled, goes with something between r²/(1 − h), which is 
 changes of its weight, and r²/(1 − h)², which is right for leaving it out.
 """
 
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sigmahat.core.examples import spans
+from sigmahat.core.likelihoods import Gaussian, Heteroscedastic, Likelihood
 from sigmahat.core.progress import progress_bar
+from sigmahat.delta.interpolation import error_correction
 from sigmahat.delta.linear_model import LinearModel
 from sigmahat.delta.products import add_gram, mirror
 from sigmahat.delta.row_matrix import Problem, along_residuals
 
 # Chosen on the design half of benchmarks/sizes.
-LEFT_OUT_CLASSES, LEFT_OUT_VALUES = 1 / 3, 0.12  # the share of r²/(1 − h)² in an example's pull
-LEFT_OUT_NOISE = 0.4  # and in the noise; the rest of a left-out residual is epistemic
-SEED_GAIN, SEED_POWER = 1.3, 2 / 3
+_LEFT_OUT = 1 / 3  # the share of r²/(1 − h)² in an example's pull
+_LEFT_OUT_IN_NOISE = 0.55  # and in the noise; the rest of a left-out residual is epistemic
+_NOISE_FLOOR = 2.0  # times the mean leverage and the typical variance
+_SEED_GAIN, _SEED_POWER = 1.25, 2 / 3
+_SEED_FITTED = 0.85  # times the mean leverage: the share of the seed's effect that V′ holds
 _WELL_DETERMINED = 16  # the power of μ/(μ + λ) that picks out eigenvalues far above λ
 
 
@@ -37,20 +44,73 @@ class Influence:
     jitter: Tensor
     """[K]: the variance of the mean gradient at which training stops."""
     noise_factors: list[float]
-    """In regression, each output's noise variance over the one that training saw."""
+    noise_floors: list[float]
+    """In regression, new rows have the factor times (training's noise variance + the floor)."""
     gain: float = 1.0
     """Multiplies the whole covariance, as held-out rows ask."""
 
 
+class _Examples(NamedTuple):
+    """A chunk of them, each along its own whitened residual."""
+
+    outputs: Tensor
+    direction: Tensor
+    residual: Tensor
+    """[n], as it would be at the minimum."""
+    inside: Tensor
+    """The row's projections [n, K]."""
+    outside: Tensor
+    """[n]: the squared length of the rest."""
+    unfitted: Tensor
+    """1 − h"""
+
+
 def measure_influence(problem: Problem, model: LinearModel, drawn: Tensor) -> Influence:
     """`drawn` is the weights, with zeros for those whose start makes no difference."""
+    spectrum, l2, count = model.spectrum, model.effective_l2(), len(problem.examples)
+    rank, sums = len(spectrum.values), defaultdict[str, Any](float)
+    scatter = spectrum.vectors.new_zeros(rank, rank)
+    for chunk in _chunks(problem, model, l2):
+        pull = chunk.residual * _inflation(chunk.unfitted, _LEFT_OUT).sqrt()
+        gradients = (chunk.inside * pull[:, None]).to(scatter)
+        add_gram(scatter, gradients.T.contiguous())
+        terms = {
+            "gradient": gradients,
+            "scatter outside": (chunk.outside.sqrt() * pull).square(),
+            "curvature outside": chunk.outside,
+            "leverage": 1 - chunk.unfitted,
+            **_noise_terms(problem.likelihood, chunk),
+        }
+        for name, values in terms.items():
+            sums[name] += values.sum(0)
+    mirror(scatter)
+    means = {name: total / count for name, total in sums.items()}
+    leverage, mean, correction = float(means["leverage"]), means["gradient"], 1.0
+    factors, floors = means.get("noise", torch.empty(0)), torch.empty(0)
+    if isinstance(problem.likelihood, Gaussian):
+        correction = error_correction(problem, leverage, means["left-out error"])
+    elif isinstance(problem.likelihood, Heteroscedastic):  # whose variances are fitted too
+        factors, floors = (
+            factors / (1 - leverage),
+            _NOISE_FLOOR * leverage * means["log noise"].exp(),
+        )
+    unseen = (spectrum.trace or 0.0) - float(spectrum.values.sum())  # holds the other rows too
+    return Influence(
+        l2,
+        (scatter / count).addr_(mean, mean, alpha=-1) * correction,
+        float(means["scatter outside"]) * correction * (not spectrum.complete),
+        max(float(means["curvature outside"]), unseen) * (not spectrum.complete),
+        _seed(model, l2, drawn, count) * (1 - _SEED_FITTED * leverage),
+        _jitter(model, l2),
+        (factors * correction).tolist(),
+        floors.tolist(),
+    )
+
+
+def _chunks(problem: Problem, model: LinearModel, l2: float) -> Iterator[_Examples]:
     derivatives, likelihood, count = problem.derivatives, problem.likelihood, len(problem.examples)
-    vectors, l2 = model.spectrum.vectors, model.effective_l2()
-    step, rank = model.in_weights(model.step(l2))[:, None], vectors.shape[1]
-    left_out = LEFT_OUT_CLASSES if likelihood.classifies else LEFT_OUT_VALUES
-    scatter, mean = vectors.new_zeros(rank, rank), vectors.new_zeros(rank)
-    pull_outside = curvature_outside = leverage = noise = torch.zeros((), dtype=torch.float64)
-    size = derivatives.chunks(1, 64 * rank, problem.chunk_bytes)[0]
+    vectors, step = model.spectrum.vectors, model.in_weights(model.step(l2))[:, None]
+    size = derivatives.chunks(1, 64 * vectors.shape[1], problem.chunk_bytes)[0]
     with progress_bar("Leverages", count, "examples") as bar:
         for span in spans(count, size):
             batch = problem.examples[span]
@@ -64,30 +124,21 @@ def measure_influence(problem: Problem, model: LinearModel, drawn: Tensor) -> In
             norms = rows.squared_norms(vectors.dtype)[0] * scale.square()
             outside = model.spectrum.remainder(norms, inside.square())
             unfitted = _unfitted_share(model, l2, inside.square() / count, outside / count)
-            residual = residual + rows.times(step)[0, :, 0] * scale  # as at the minimum
-            pull = residual * _inflation(unfitted, left_out).sqrt()
-            gradients = (inside * pull[:, None]).to(vectors.dtype)
-            add_gram(scatter, gradients.T.contiguous())
-            mean += gradients.sum(0) / count
-            pull_outside = pull_outside + (outside.sqrt() * pull).square().sum()
-            curvature_outside = curvature_outside + outside.sum()
-            leverage = leverage + (1 - unfitted).sum() / count
-            if not likelihood.classifies:
-                squares = (direction[:, : targets.shape[1]] * residual[:, None]).square()
-                noise = noise + _inflation(unfitted, LEFT_OUT_NOISE) @ squares / count
+            residual = residual + rows.times(step)[0, :, 0] * scale
+            yield _Examples(outputs, direction, residual, inside, outside, unfitted)
             bar.update(len(batch))
-    mirror(scatter)
-    spectrum = model.spectrum
-    unseen = (spectrum.trace or 0.0) - float(spectrum.values.sum())  # holds the other rows too
-    return Influence(
-        l2,
-        (scatter / count).addr_(mean, mean, alpha=-1),
-        float(pull_outside) / count * (not spectrum.complete),
-        max(float(curvature_outside) / count, unseen) * (not spectrum.complete),
-        _seed(model, l2, drawn, count) * (1 - float(leverage)),
-        _jitter(model, l2),
-        [] if likelihood.classifies else noise.tolist(),
-    )
+
+
+def _noise_terms(likelihood: Likelihood, chunk: _Examples) -> dict[str, Tensor]:
+    if likelihood.classifies:
+        return {}
+    noise, unfitted = likelihood.noise_variance(chunk.outputs), chunk.unfitted[:, None]
+    squares = (chunk.direction[:, : noise.shape[1]] * chunk.residual[:, None]).square()
+    return {
+        "noise": squares * _inflation(unfitted, _LEFT_OUT_IN_NOISE),
+        "left-out error": squares * _inflation(unfitted, 1) * noise,
+        "log noise": noise.log(),
+    }
 
 
 def _inflation(unfitted: Tensor, left_out: float) -> Tensor:
@@ -126,4 +177,4 @@ def _seed(model: LinearModel, l2: float, drawn: Tensor, count: int) -> float:
     distance = float(values @ model.step(l2)[:-1].square())
     whole = float(exposure @ model.weights[:-1].square()) * l2**2
     unexplained = distance / whole if distance < whole else 1.0
-    return SEED_GAIN * count * l2 * variance * unexplained**SEED_POWER
+    return _SEED_GAIN * count * l2 * variance * unexplained**_SEED_POWER

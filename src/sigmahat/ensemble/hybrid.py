@@ -30,7 +30,7 @@ from sigmahat.ensemble.fitting import Factory
 from sigmahat.ensemble.recipe import Recipe
 
 # Of the seed's variance. Chosen on the design half of benchmarks/sizes.
-_INFERRED, _OBSERVED = 0.65, 0.5
+_INFERRED, _OBSERVED = 0.5, 0.5
 _SAMPLE = 500  # training rows, for the seed ratio
 _WORK = 10**9  # rows × weights for all jackknives; on large problems one is already smooth
 

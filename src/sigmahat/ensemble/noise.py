@@ -4,12 +4,13 @@ The training residuals won't do: a network that overfits leaves next to none.
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from sigmahat.core.examples import Examples
-from sigmahat.core.likelihoods import Gaussian, Normal
+from sigmahat.core.likelihoods import Gaussian, Heteroscedastic, Normal
 from sigmahat.core.noise import noise_factors
 from sigmahat.core.prediction import Prediction
 from sigmahat.delta.delta import Delta
@@ -70,11 +71,13 @@ def left_one_out(
             "The networks are too large for their noise to be found from the training rows. Raise "
             "memory_gb, or pass held-out rows as validation=."
         ) from error
-    own = delta.predict(sample.inputs)
-    expected = own.total_std.double().square()
-    return likelihood.widened(
-        noise_factors(expected, p.aleatoric_std.square(), p.epistemic_std.square())
-    )
+    expected, noise = delta.predict(sample.inputs).total_std.square(), p.aleatoric_std.square()
+    if isinstance(corrected := delta.noise_model, Heteroscedastic):
+        likelihood, noise = (
+            replace(corrected, factors=()),
+            noise + noise.new_tensor(corrected.floors),
+        )
+    return likelihood.widened(noise_factors(expected, noise, p.epistemic_std.square()))
 
 
 def _gaussian(squared_errors: Tensor, epistemic: Tensor) -> Gaussian:
