@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import sigmahat as sh
 from sigmahat.core import storage
 
 
@@ -24,7 +25,14 @@ def test_digits_has_the_full_design_and_the_methods_agree(results):
     sizes = pd.read_csv(tables / "training.csv").population.value_counts().to_dict()
     assert sizes == {"drwi": 100, "srwi": 100, "delta": 16}
     r2 = pd.read_csv(tables / "regression_summary.csv").query("quantity == 'r2'")
-    assert set(r2.estimator) == {"opg", "hessian", "sandwich", "ggn", "jackknife", "hybrid"}
+    assert set(r2.estimator) - {"refit"} == {
+        "opg",
+        "hessian",
+        "sandwich",
+        "ggn",
+        "jackknife",
+        "hybrid",
+    }
     assert r2["mean"].min() >= 0.85
     assert "agree closely" in (results / "digits/report.html").read_text()
 
@@ -39,7 +47,18 @@ def test_on_digits_five_networks_have_the_bootstraps_size(results):
     assert quality["hybrid", "score_wrong"] > 2 * quality["hybrid", "score_right"]
 
 
-@pytest.mark.parametrize("method", ["ensemble", "bootstrap", "delta_ggn", "hybrid"])
+def test_on_digits_the_default_has_it_from_one_network_and_is_exported(results):
+    table = pd.read_csv(results / "digits/tables/quality.csv")
+    quality = table.set_index(["method", "metric"]).value
+    assert quality["delta_refit", "r2"] >= 0.97
+    assert 0.85 <= quality["delta_refit", "size"] <= 1.15
+    assert quality["delta_refit", "auroc"] >= quality["delta_ggn", "auroc"] - 0.03
+    for study in ("digits", "cubic"):
+        predictor = sh.open_predictor(results / study / "predictors/delta").predictor
+        assert getattr(predictor, "base", predictor).estimator == "refit"
+
+
+@pytest.mark.parametrize("method", ["ensemble", "bootstrap", "delta_refit", "delta_ggn", "hybrid"])
 def test_cubic_recovers_the_noise_and_doubts_what_lies_outside(results, method):
     bands = storage.read(next(results.glob("cubic/work/assess-*/result.npz"))).group("bands")
     x, (mean, epistemic, noise) = bands["x"][:, 0], bands[f"method/{method}"].T

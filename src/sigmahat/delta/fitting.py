@@ -14,7 +14,6 @@ from sigmahat.core.network import outputs_for
 from sigmahat.core.objective import Objective, with_penalty
 from sigmahat.core.quick_products import quick_products
 from sigmahat.delta.covariance import Covariance
-from sigmahat.delta.eigensolver import TOLERANCE
 from sigmahat.delta.estimators import REFIT
 from sigmahat.delta.evidence import likeliest_l2
 from sigmahat.delta.heavy_first import HeavyFirst
@@ -60,7 +59,7 @@ def fit_covariance(
         if request.measures_influence:
             model = search.linear_model(found.spectra)
             influence = measure_influence(problem, model, network.drawn_weights(examples.inputs))
-    _warn_if_doubtful(found)
+    _warn_if_doubtful(found, request.rounding_allowed)
     gradient = torch.zeros_like(network.weights, dtype=torch.float64)
     gradient[network.live] = gradients.mean_row
     sketched = problem.ggn_rows < problem.fisher_rank and "ggn" in found.spectra
@@ -148,7 +147,7 @@ class _Search:
 
     def _wants_float64(self, spectra: dict[str, Spectrum], rank: int, l2: float) -> bool:
         needed = self.request.bytes_needed(self.problem, torch.float64, max(rank, LEAST_AUTO_RANK))
-        coarse = any(each.rounding(l2) > TOLERANCE for each in spectra.values())
+        coarse = any(each.rounding(l2) > self.request.rounding_allowed for each in spectra.values())
         return coarse and needed <= self.request.budget.total
 
     def _excess(self, spectra: dict[str, Spectrum], rank: int, l2: float) -> float:
@@ -183,7 +182,7 @@ def _relative_errors(problem: Problem, covariances: Sequence[Covariance]) -> lis
     return ((upper - lower).norm(dim=1) / 2 / estimate.norm(dim=1)).nan_to_num().tolist()
 
 
-def _warn_if_doubtful(found: _Found) -> None:
+def _warn_if_doubtful(found: _Found, allowed: float) -> None:
     doubts = []
     if found.excess:
         doubts.append(
@@ -192,7 +191,7 @@ def _warn_if_doubtful(found: _Found) -> None:
         )
     for name, spectrum in found.spectra.items():
         rounding = 0 if spectrum.vectors.dtype == torch.float64 else spectrum.rounding(found.l2)
-        if (residual := max(spectrum.residual, rounding)) > 2 * TOLERANCE:
+        if (residual := max(spectrum.residual, rounding)) > 2 * allowed:
             doubts.append(
                 f"The {name} eigenpairs stopped at a relative residual of {residual:.1g}, "
                 "so the bounds may not hold. Raise memory_gb, or use a float64 model."

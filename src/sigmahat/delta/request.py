@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from sigmahat.delta.budget import Budget
-from sigmahat.delta.eigensolver import least_vectors
+from sigmahat.delta.eigensolver import TOLERANCE, least_vectors
 from sigmahat.delta.estimators import ESTIMATORS, REFIT
 from sigmahat.delta.row_matrix import LEAST_SKETCH, Problem
 from sigmahat.delta.row_spectrum import route_costs
@@ -38,6 +38,11 @@ class Request:
     def measures_influence(self) -> bool:
         """Leverages serve `refit`, and the noise of any estimator."""
         return REFIT in self.estimators or self.infers_noise
+
+    @property
+    def rounding_allowed(self) -> float:
+        """Of the last eigenvalue. `refit` promises no bounds that would need more digits."""
+        return TOLERANCE if self.named else 10 * TOLERANCE
 
     def tolerance_for(self, estimator: str) -> float:
         return self.tolerance or (_REFIT_TOLERANCE if estimator == REFIT else _TOLERANCE)

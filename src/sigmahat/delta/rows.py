@@ -88,6 +88,8 @@ class Outer:
         return Outer(self.inputs, mix(self.gradients, weights))
 
     def add_product(self, total: Tensor, vectors: Tensor) -> None:
+        if len(total) == 1 and 2 * self.inputs.shape[2] <= vectors.shape[1]:
+            return self._add_dense_product(total, vectors)
         # The input is the same for all R directions, so contracting it first saves a factor R.
         used, inputs = self._used_inputs
         inputs = inputs.to(vectors.dtype)
@@ -97,6 +99,13 @@ class Outer:
                 total[0, :, None].baddbmm_(gradients.transpose(0, 1), shared)
             else:
                 total += (gradients.transpose(0, 1) @ shared).transpose(0, 1)
+
+    def _add_dense_product(self, total: Tensor, vectors: Tensor) -> None:
+        """With few inputs, the rows themselves are smaller than what a product passes through."""
+        floats = _TILE_FLOATS if vectors.is_cpu else _GPU_TILE_FLOATS
+        for span in spans(total.shape[1], max(32, floats // self.size)):
+            part = Outer(*(factor[:, span].to(vectors.dtype) for factor in self.factors))
+            total[0, span].addmm_(part.dense()[0], vectors)
 
     def add_combinations(self, total: Tensor, coefficients: Tensor) -> None:
         used, inputs = self._used_inputs
