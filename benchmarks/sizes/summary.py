@@ -53,9 +53,9 @@ def figure(results):
                 axes.plot(
                     sizes[method].fillna(np.inf), sizes.index, marker, color=colour, label=label
                 )
-        axes.set(xscale="log", xlim=(0.4, 10), ylim=(len(sizes) - 0.5, -0.5))
+        axes.set(xscale="log", xlim=(0.45, 20), ylim=(len(sizes) - 0.5, -0.5))
         axes.set(title=f"The {half} half", xlabel="Size of σ over the bootstrap's")
-        axes.set_xticks([0.5, 1, 2, 4, 8], ["0.5", "1", "2", "4", "8"])
+        axes.set_xticks([0.5, 1, 2, 4, 8, 16], ["0.5", "1", "2", "4", "8", "16"])
         axes.xaxis.set_minor_locator(NullLocator())
     page.legend(
         *axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False

@@ -157,3 +157,13 @@ def test_a_rule_asks_a_cluster_for_what_it_needs():
     assert "gpu" not in hardware.requests(study("{}"), "train")
     assert table["mem_mb"](None, 1) < 10_000 < fit["mem_mb"](None, 1)
     assert fit["runtime"](None, 2) == 2 * fit["runtime"](None, 1)
+
+
+def test_the_estimator_is_refit_unless_the_config_names_another():
+    def estimators(**settings):
+        study = parse_study({"name": "some", "data": "digits"} | settings)
+        return [each.delta.estimators for each in study.sets() or [study]]
+
+    assert estimators() == [["refit"]]
+    benchmark = {"sets": ["digits"], "methods": ["network", "delta_opg"]}
+    assert estimators(data={}, benchmark=benchmark) == [["opg"]]

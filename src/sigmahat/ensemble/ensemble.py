@@ -11,21 +11,22 @@ from torch import Tensor, nn
 
 from sigmahat.core import storage
 from sigmahat.core.conventions import check_outputs, check_trained
-from sigmahat.core.examples import Examples, Inputs, as_examples, probe_of
+from sigmahat.core.examples import Examples, Inputs, as_examples, probe_of, spread_rows
 from sigmahat.core.likelihoods import Gaussian, Heteroscedastic, Likelihood, Normal, make_likelihood
 from sigmahat.core.modes import differentiating
 from sigmahat.core.network import fingerprint, loose_tensors, working_copy
 from sigmahat.core.prediction import Prediction, Predictor
 from sigmahat.core.training_rows import TrainingRows
-from sigmahat.ensemble import noise as noises
 from sigmahat.ensemble import saving, tuning
 from sigmahat.ensemble.checkpoint import History, history_arrays, history_from, remove_checkpoint
 from sigmahat.ensemble.fitting import CostListener, Factory, Workshop, recipe_from, roster
 from sigmahat.ensemble.members import Member
 from sigmahat.ensemble.mixture import mixture
+from sigmahat.ensemble.noise import cross_validated, held_out, out_of_bag
 from sigmahat.ensemble.outputs import output_blocks
 from sigmahat.ensemble.recipe import Recipe, require_count
 from sigmahat.ensemble.target_scale import require_reached
+from sigmahat.ensemble.wrapped_noise import left_one_out
 
 _ADJUSTMENTS = ("noise_inferred", "variance_scale", "variance_floor", "bounded", "unchecked")
 _CHOICES = ("l2", "steps", "epochs", "schedule")  # whoever gives one of these has chosen a recipe
@@ -99,7 +100,7 @@ class Ensemble(Predictor):
             settings = tuning.choose_recipe(workshop, settings, len(team), seed, or_brief)
         sized = tuning.choose_variance(workshop, settings, len(team), seed) if self_tuning else None
         if family.needs_noise and not resample:
-            family = noises.cross_validated(workshop, settings, seed)
+            family = cross_validated(workshop, settings, seed)
         path = Path(checkpoint) if checkpoint else None
         networks, history = workshop.train(team, settings, on_progress, path)
         fitted = cls(networks, team, family, settings, history, workshop.likelihood.needs_noise)
@@ -148,23 +149,21 @@ class Ensemble(Predictor):
                 "A gaussian ensemble needs noise=, or its training rows as data=, or held-out rows "
                 "as validation=."
             )
-        sets_noise = isinstance(family, Normal) and noise is None
+        examples = unseen = None
         if data is not None:
             examples = wrapped._checked(as_examples(data))
             wrapped.rows = TrainingRows.of(data, examples)
             check_trained(copies[0], examples, family)
         if validation is not None:
             unseen = wrapped._checked(wrapped.rows.held_out(validation, "validation"))
-        if isinstance(family, Normal) and sets_noise and validation is not None:
-            wrapped.likelihood = noises.held_out(
-                family, wrapped._mixed(unseen.inputs), unseen.targets
-            )
-        elif isinstance(family, Normal) and sets_noise and data is not None:
-            sample = examples.spread(_SAMPLE)
-            p = wrapped._mixed(sample.inputs)
-            wrapped.likelihood = noises.left_one_out(
-                family, p, copies[0], examples, sample, memory_gb
-            )
+        if not isinstance(family, Normal) or noise is not None:
+            return wrapped
+        if unseen:
+            p = wrapped._mixed(unseen.inputs)
+            wrapped.likelihood = held_out(family, p, unseen.targets)
+        elif examples:
+            p = wrapped._mixed(sample := spread_rows(examples.inputs, _SAMPLE))
+            wrapped.likelihood = left_one_out(family, p, sample, copies[0], examples, memory_gb)
         return wrapped
 
     def _checked(self, examples: Examples) -> Examples:
@@ -202,7 +201,7 @@ class Ensemble(Predictor):
         """Unless it was given, a gaussian bootstrap's noise is that of its out-of-bag rows."""
         if self.noise_inferred and self.recipe and self.members[0].resample:
             outputs, targets = self.member_outputs(examples.inputs), self._checked(examples).targets
-            self.likelihood = noises.out_of_bag(self.members, outputs, targets)
+            self.likelihood = out_of_bag(self.members, outputs, targets)
         return self
 
     def __len__(self) -> int:

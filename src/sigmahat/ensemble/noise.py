@@ -4,16 +4,13 @@ The training residuals won't do: a network that overfits leaves next to none.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from sigmahat.core.examples import Examples
-from sigmahat.core.likelihoods import Gaussian, Heteroscedastic, Normal
+from sigmahat.core.likelihoods import Gaussian, Normal
 from sigmahat.core.noise import noise_factors
 from sigmahat.core.prediction import Prediction
-from sigmahat.delta.delta import Delta
 from sigmahat.ensemble.fitting import Workshop
 from sigmahat.ensemble.members import Member
 from sigmahat.ensemble.recipe import Recipe
@@ -49,35 +46,6 @@ def held_out(likelihood: Normal, p: Prediction, targets: Tensor) -> Normal:
     """`p` is for validation rows, under this `likelihood`."""
     variances = p.aleatoric_std.square(), p.epistemic_std.square()
     return likelihood.widened(noise_factors((targets.cpu() - p.mean).square(), *variances))
-
-
-def left_one_out(
-    likelihood: Normal,
-    p: Prediction,
-    network: nn.Module,
-    examples: Examples,
-    sample: Examples,
-    memory_gb: float | None,
-) -> Normal:
-    """For networks trained elsewhere. The Delta method says what errors one of them would make on
-    new rows. `p` is for the `sample` of the training rows, under this `likelihood`."""
-    variance = likelihood.settings().get("variance")
-    try:
-        delta = Delta.fit(
-            network, examples, likelihood=likelihood.name, variance=variance, memory_gb=memory_gb
-        )
-    except MemoryError as error:
-        raise MemoryError(
-            "The networks are too large for their noise to be found from the training rows. Raise "
-            "memory_gb, or pass held-out rows as validation=."
-        ) from error
-    expected, noise = delta.predict(sample.inputs).total_std.square(), p.aleatoric_std.square()
-    if isinstance(corrected := delta.noise_model, Heteroscedastic):
-        likelihood, noise = (
-            replace(corrected, factors=()),
-            noise + noise.new_tensor(corrected.floors),
-        )
-    return likelihood.widened(noise_factors(expected, noise, p.epistemic_std.square()))
 
 
 def _gaussian(squared_errors: Tensor, epistemic: Tensor) -> Gaussian:

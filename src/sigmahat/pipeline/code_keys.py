@@ -16,6 +16,8 @@ _PLUMBING = {
     *("pipeline/config_errors.py", "pipeline/planning.py"),
     *("data/catalogue.py", "data/download.py"),
 }
+WRAPPED_NOISE = "ensemble/wrapped_noise.py"
+"""Runs the Delta method, but only for `model.weights`. Training must not depend on that code."""
 
 
 def code_key(file: Path) -> str:
@@ -45,7 +47,7 @@ def _imported_files(file: Path, beside: Path | None) -> list[Path]:
         parts = name.split(".")
         if not level and parts[0] == "sigmahat":
             relative = "/".join(parts[1:]) + ".py"
-            found += [] if relative in _PLUMBING else [PACKAGE / relative]
+            found += [] if relative in (*_PLUMBING, WRAPPED_NOISE) else [PACKAGE / relative]
         elif root := file.parents[level - 1] if level else beside:
             for depth in range(1, len(parts) + 1):
                 stem = root.joinpath(*parts[:depth])

@@ -10,6 +10,7 @@ from pydantic import ConfigDict, Field, ValidationError, field_validator, model_
 from sigmahat.core.choices import FOR_CLASSES, LIKELIHOODS, require_choice
 from sigmahat.data.catalogue import STANDARD_SPLITS
 from sigmahat.data.sources import source_kind
+from sigmahat.delta.estimators import ESTIMATORS
 from sigmahat.models import sources
 from sigmahat.pipeline import sections
 from sigmahat.pipeline.config_errors import ConfigError, describe
@@ -77,9 +78,18 @@ class Study(Section):
         timing.rank, timing.replicates = timing.rank or max_rank, timing.replicates or min(50, most)
         require_at_most("timing.rank", [timing.rank], "delta.max_rank", max_rank)
         require_at_most("timing.replicates", [timing.replicates], "bootstrap.replicates", most)
-        for method in self.benchmark.methods:
-            require_choice("method", method, [*self._usual_methods(), "paper", "paper_fgsm"])
+        self._check_methods()
         return self
+
+    def _check_methods(self) -> None:
+        """A benchmark that names no estimators has those of its methods."""
+        others = {"paper": "", "paper_fgsm": ""}
+        if "estimators" not in self.delta.model_fields_set:
+            others |= {f"delta_{estimator}": estimator for estimator in ESTIMATORS}
+        for method in self.benchmark.methods:
+            require_choice("method", method, dict.fromkeys([*self._usual_methods(), *others]))
+        if named := [others[method] for method in self.methods if others.get(method)]:
+            self.delta.estimators = named
 
     def _train_nothing(self) -> None:
         if self.benchmark.sets or self.quality.unfamiliar == "classes":

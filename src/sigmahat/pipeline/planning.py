@@ -7,7 +7,7 @@ from typing import Any
 from sigmahat.data.catalogue import SIMULATED
 from sigmahat.data.checksums import checksums
 from sigmahat.models.sources import locate
-from sigmahat.pipeline.code_keys import PACKAGE, code_key, stage_file
+from sigmahat.pipeline.code_keys import PACKAGE, WRAPPED_NOISE, code_key, stage_file
 from sigmahat.pipeline.config import Study
 from sigmahat.pipeline.hardware import pack_size
 from sigmahat.pipeline.plan import Plan, digest, members
@@ -29,6 +29,8 @@ def stage_code(stage: str, study: Study) -> str:
     parts = [code_key(stage_file(stage))]
     if stage not in _WITHOUT_THE_MODEL:
         parts += [code_key(locate(each.model.source)[0]) for each in study.sets() or [study]]
+    if stage == "train" and study.model.weights:
+        parts.append(code_key(PACKAGE / WRAPPED_NOISE))
     if stage == "write_report":
         parts += [page.read_text("utf-8") for page in sorted(PACKAGE.glob("report/*.html"))]
     return digest(parts)

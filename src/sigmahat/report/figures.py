@@ -25,7 +25,7 @@ def scatter(
     fits = at_largest(regression, "replicates", "rank").query(
         "bootstrap == 'drwi' and repetition == 0"
     )
-    figure = panels(len(stds))
+    figure = panels(len(stds), 4 if len(stds) > 6 else 3)
     for axes, fit in zip(figure.axes, fits.itertuples(), strict=True):
         label = LABELS[fit.estimator]
         x, y = stds[fit.estimator].ravel(), bootstrap.ravel()
