@@ -64,7 +64,10 @@ class RefitOracle(Oracle):
         values, vectors = torch.linalg.eigh(self.ggn)
         jitter = (step @ vectors).square() * (values / (values + self.l2)) ** 16
         free = self.l2**2 * self.inverse @ self.inverse
-        return 1.25 * gate * variance * free + vectors * jitter @ vectors.T
+        scatter = (self.gradients.square().sum(1) * self.shrinkage.square()).mean()
+        least = 0.4 * (1 - self.leverages.mean()) ** 2 * scatter / self.ggn.trace()
+        variance = max(1.25 * gate * variance, least / (self.count * self.l2))
+        return variance * free + vectors * jitter @ vectors.T
 
     def refit_covariance(self, seed_share=1):
         pulls = self.gradients * self._inflation(1 / 3).sqrt()[:, None]

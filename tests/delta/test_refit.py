@@ -91,6 +91,15 @@ def test_at_a_ridge_minimum_the_effective_l2_is_the_penalty(exponent, features):
     assert delta.l2 == 123
 
 
+def test_a_feature_that_training_never_showed_is_doubted():
+    x = torch.randn(100, 3).double() * torch.tensor([1, 1, 0])
+    y = x.sum(1) + torch.randn(100)
+    ridge = torch.linalg.solve(x.T @ x / 100 + 0.001 * torch.eye(3), x.T @ y / 100)
+    delta = sh.Delta.fit(linear(ridge), (x, y), likelihood="gaussian")
+    seen, _, unseen = delta.predict(torch.eye(3)).score
+    assert unseen > 10 * seen
+
+
 def test_the_noise_that_is_given_changes_the_noise_alone():
     inferred, model, x, y = fitted("gaussian")
     own = (y - model(x).detach()).square().mean(0).sqrt()

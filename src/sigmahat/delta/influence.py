@@ -27,6 +27,7 @@ _LEFT_OUT_IN_NOISE = 0.55  # and in the noise; the rest of a left-out residual i
 _NOISE_FLOOR = 2.0  # times the mean leverage and the typical variance
 _SEED_GAIN, _SEED_POWER = 1.25, 2 / 3
 _SEED_FITTED = 0.85  # times the mean leverage: the share of the seed's effect that V′ holds
+_LEAST_SEED = 0.4  # times V over the GGN, so that σ grows away from the data
 _WELL_DETERMINED = 16  # the power of μ/(μ + λ) that picks out eigenvalues far above λ
 
 
@@ -78,6 +79,7 @@ def measure_influence(problem: Problem, model: LinearModel, drawn: Tensor) -> In
             "gradient": gradients,
             "scatter outside": (chunk.outside.sqrt() * pull).square(),
             "curvature outside": chunk.outside,
+            "scatter": (chunk.inside.square().sum(1) + chunk.outside) * chunk.residual.square(),
             "leverage": 1 - chunk.unfitted,
             **_noise_terms(problem.likelihood, chunk),
         }
@@ -95,12 +97,13 @@ def measure_influence(problem: Problem, model: LinearModel, drawn: Tensor) -> In
             _NOISE_FLOOR * leverage * means["log noise"].exp(),
         )
     unseen = (spectrum.trace or 0.0) - float(spectrum.values.sum())  # holds the other rows too
+    least_seed = _LEAST_SEED * (1 - leverage) ** 2 * float(means["scatter"]) / (spectrum.trace or 1)
     return Influence(
         l2,
         (scatter / count).addr_(mean, mean, alpha=-1) * correction,
         float(means["scatter outside"]) * correction * (not spectrum.complete),
         max(float(means["curvature outside"]), unseen) * (not spectrum.complete),
-        _seed(model, l2, drawn, count) * (1 - _SEED_FITTED * leverage),
+        max(_seed(model, l2, drawn, count) * (1 - _SEED_FITTED * leverage), least_seed),
         _jitter(model, l2),
         (factors * correction).tolist(),
         floors.tolist(),

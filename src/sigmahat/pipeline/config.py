@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field, ValidationError, field_validator, model_
 from sigmahat.core.choices import FOR_CLASSES, LIKELIHOODS, require_choice
 from sigmahat.data.catalogue import STANDARD_SPLITS
 from sigmahat.data.sources import source_kind
-from sigmahat.delta.estimators import ESTIMATORS
+from sigmahat.delta.estimators import ESTIMATORS, REFIT
 from sigmahat.models import sources
 from sigmahat.pipeline import sections
 from sigmahat.pipeline.config_errors import ConfigError, describe
@@ -82,9 +82,9 @@ class Study(Section):
         return self
 
     def _check_methods(self) -> None:
-        """A benchmark that names no estimators has those of its methods."""
+        """A benchmark that leaves the estimators as they are has those of its methods."""
         others = {"paper": "", "paper_fgsm": ""}
-        if "estimators" not in self.delta.model_fields_set:
+        if self.delta.estimators == [REFIT]:
             others |= {f"delta_{estimator}": estimator for estimator in ESTIMATORS}
         for method in self.benchmark.methods:
             require_choice("method", method, dict.fromkeys([*self._usual_methods(), *others]))
