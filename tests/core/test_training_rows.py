@@ -49,6 +49,13 @@ def test_training_rows_are_refused_for_calibration(loaded):
             sh.calibrate(predictor, data)
 
 
+def test_held_out_rows_name_the_columns_of_wrapped_networks():
+    _, x, y = problem("gaussian")
+    frame = pd.DataFrame(x.numpy(), columns=list("abcd"))
+    wrapped = sh.Ensemble.wrap([mlp(2), mlp(2)], likelihood="gaussian", validation=(frame, y))
+    assert torch.equal(wrapped.predict(frame[list("dcba")]).mean, wrapped.predict(x).mean)
+
+
 def test_frames_among_several_inputs_and_targets_go_by_name():
     values = pd.DataFrame(torch.randn(60, 4).numpy(), columns=list("abcd"))
     kind, targets = (

@@ -196,6 +196,15 @@ def test_a_network_that_interpolates_many_features_keeps_its_error_bars():
     assert 0.9 < sh.quality(delta, (x[150:], y[150:]))["coverage"] < 0.99
 
 
+def test_a_small_output_does_not_shrink_the_error_bars_of_a_large_one():
+    x = torch.randn(1050, 3)
+    y = (x[:, :2].sin() + 0.2 * torch.randn(1050, 2)) * torch.tensor([1, 0.01])
+    model = nn.Sequential(nn.Linear(3, 128), nn.ReLU(), nn.Linear(128, 2))
+    trained(model, x[:50], y[:50], F.mse_loss, 1000)
+    p = sh.Delta.fit(model, (x[:50], y[:50]), likelihood="gaussian").predict(x[50:])
+    assert ((y[50:] - p.mean).abs() < 1.96 * p.total_std).double().mean(0)[0] > 0.88
+
+
 def test_noisy_steps_on_a_weak_signal_are_not_taken_for_a_penalty():
     x, y = torch.randn(400, 10), torch.randn(400, 1)
 

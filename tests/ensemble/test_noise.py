@@ -65,7 +65,12 @@ def test_out_of_bag_errors_are_the_noise_and_the_spread(table):
 
 def test_held_out_rows_set_the_noise_of_wrapped_networks(table):
     training, (x, y) = table
-    p = sh.Ensemble.wrap(ordinary(training, 2), likelihood="gaussian", validation=(x, y)).predict(x)
+    wrapped = sh.Ensemble.wrap(ordinary(training, 2), likelihood="gaussian", validation=(x, y))
+    hybrid, p = (
+        sh.Hybrid.from_ensemble(wrapped, training, validation=(x, 3 * y)),
+        wrapped.predict(x),
+    )
+    assert hybrid.predict(x).total_std.mean() > 2 * p.total_std.mean()
     assert float(((y - p.mean) / p.total_std).square().mean()) == pytest.approx(1, abs=1e-3)
 
 

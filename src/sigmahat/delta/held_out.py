@@ -20,7 +20,7 @@ def gain_for(variances: Tensor, held_out: Tensor, training: Tensor) -> float:
     """What multiplies the covariance. `variances` are the epistemic ones of the held-out rows, and
     the others the squared errors of held-out and of training rows, each summed over outputs."""
     predicted = float(variances.mean()) / VARIANCE_PER_GAP
-    if not predicted or len(held_out) < 2:
+    if not predicted or min(len(held_out), len(training)) < 2:
         return 1.0
     gap = float(held_out.mean() - training.mean()) / predicted
     error = math.hypot(*(float(e.std()) / len(e) ** 0.5 for e in (held_out, training))) / predicted

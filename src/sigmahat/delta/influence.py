@@ -16,7 +16,7 @@ from torch import Tensor
 from sigmahat.core.examples import spans
 from sigmahat.core.likelihoods import Gaussian, Heteroscedastic, Likelihood
 from sigmahat.core.progress import progress_bar
-from sigmahat.delta.interpolation import error_correction
+from sigmahat.delta.interpolation import error_corrections
 from sigmahat.delta.linear_model import LinearModel
 from sigmahat.delta.products import add_gram, mirror
 from sigmahat.delta.row_matrix import Problem, along_residuals
@@ -90,7 +90,8 @@ def measure_influence(problem: Problem, model: LinearModel, drawn: Tensor) -> In
     leverage, mean, correction = float(means["leverage"]), means["gradient"], 1.0
     factors, floors = means.get("noise", torch.empty(0)), torch.empty(0)
     if isinstance(problem.likelihood, Gaussian):
-        correction = error_correction(problem, leverage, means["left-out error"])
+        each, correction = error_corrections(problem, leverage, means["left-out error"])
+        factors = factors * each
     elif isinstance(problem.likelihood, Heteroscedastic):  # whose variances are fitted too
         factors, floors = (
             factors / (1 - leverage),
@@ -105,7 +106,7 @@ def measure_influence(problem: Problem, model: LinearModel, drawn: Tensor) -> In
         max(float(means["curvature outside"]), unseen) * (not spectrum.complete),
         max(_seed(model, l2, drawn, count) * (1 - _SEED_FITTED * leverage), least_seed),
         _jitter(model, l2),
-        (factors * correction).tolist(),
+        factors.tolist(),
         floors.tolist(),
     )
 

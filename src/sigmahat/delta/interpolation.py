@@ -19,19 +19,20 @@ _PLAUSIBLE = 1.6, 2.0  # an interpolating network's squared error over the best 
 _MOST_ROWS = 1000
 
 
-def error_correction(problem: Problem, leverage: float, left_out: Tensor) -> float:
-    """What multiplies the squared left-out errors, whose mean for each output is `left_out`."""
+def error_corrections(problem: Problem, leverage: float, left_out: Tensor) -> tuple[Tensor, float]:
+    """What multiplies each output's squared left-out errors, whose means are `left_out`, and one
+    factor for all the outputs together."""
     weight = min(1.0, (leverage - _LEVERAGES[0]) / (_LEVERAGES[1] - _LEVERAGES[0]))
     if weight <= 0 or len(problem.examples) < 10:
-        return 1.0
+        return torch.ones_like(left_out), 1.0
     ridge, variance = _ridge_errors(problem)
-    ratio = float((left_out.cpu() / ridge).mean())
-    if not 0 < ratio < torch.inf:
-        return 1.0
-    if ratio < _PLAUSIBLE[0]:
-        # Where even random features explain most of the targets, learnt ones can do much better.
-        weight *= min(1.0, 2 * float((ridge / variance).mean()))
-    return (min(max(ratio, _PLAUSIBLE[0]), _PLAUSIBLE[1]) / ratio) ** weight
+    ratios = left_out.cpu() / ridge
+    # Where even random features explain most of the targets, learnt ones can do much better.
+    trust = (2 * ridge / variance).clamp_max(1).where(ratios < _PLAUSIBLE[0], 1)
+    factors = (ratios.clamp(*_PLAUSIBLE) / ratios) ** (weight * trust)
+    factors = factors.where((ratios > 0) & ratios.isfinite(), 1)
+    together = float((factors.log() @ variance / variance.sum()).nan_to_num().exp())
+    return factors.to(left_out), together
 
 
 def _ridge_errors(problem: Problem) -> tuple[Tensor, Tensor]:

@@ -156,6 +156,8 @@ class Ensemble(Predictor):
             check_trained(copies[0], examples, family)
         if validation is not None:
             unseen = wrapped._checked(wrapped.rows.held_out(validation, "validation"))
+            if data is None:  # then these name the columns
+                wrapped.rows = TrainingRows(TrainingRows.of(validation, unseen).columns)
         if not isinstance(family, Normal) or noise is not None:
             return wrapped
         if unseen:

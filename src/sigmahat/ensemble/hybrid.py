@@ -80,12 +80,13 @@ class Hybrid(Predictor):
         ensemble: Ensemble,
         data: Any,
         *,
+        validation: Any = None,
         l2: float | str | None = None,
         rank: int | str = "auto",
         weights: str | Sequence[str] = "all",
         memory_gb: float | None = None,
     ) -> "Hybrid":
-        """From a deep ensemble and its training `data`. `l2` serves the jackknives' diagnostics."""
+        """From a deep ensemble and its training `data`. The other options are `Delta.fit`'s."""
         recipe, family, own = ensemble.recipe, ensemble.likelihood, ensemble[:]
         _require_usable(len(ensemble), ensemble.members[0].resample, vars(recipe or Recipe()))
         examples = ensemble.rows.examples(data)
@@ -96,6 +97,9 @@ class Hybrid(Predictor):
             "likelihood": family.name,
             "noise": family.settings()["noise"] if given else None,
             "variance": family.settings().get("variance"),
+            "validation": None
+            if validation is None
+            else own.rows.held_out(validation, "validation"),
             "l2": l2 or (recipe and recipe.l2) or "auto",
         }
         work = len(examples) * sum(w.numel() for w in trainable(ensemble.networks[0]).values())

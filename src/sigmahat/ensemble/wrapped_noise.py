@@ -31,6 +31,11 @@ def left_one_out(
             "The networks are too large for their noise to be found from the training rows. Raise "
             "memory_gb, or pass held-out rows as validation=."
         ) from error
+    except ValueError as error:
+        raise ValueError(
+            f"The noise could not be found from the training rows. {error} Held-out rows, as "
+            "validation=, need no derivatives."
+        ) from error
     expected, noise = delta.predict(sample).total_std.square(), p.aleatoric_std.square()
     if isinstance(corrected := delta.noise_model, Heteroscedastic):
         likelihood = replace(corrected, factors=())
