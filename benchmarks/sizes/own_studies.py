@@ -25,6 +25,7 @@ class OwnStudy:
     members: int = MEMBERS
     pack: int = 50
     """How many networks train at once, and are kept together."""
+    rank: int | str = "auto"
 
     def trained(self):
         settings = yaml.safe_load((CONFIGS / f"{self.config}.yaml").read_text("utf-8"))
@@ -46,6 +47,7 @@ class OwnStudy:
             self._networks(materials, recipe, "ensemble", self.members),
             self._networks(materials, recipe, "drwi", self.replicates),
             materials.l2,
+            self.rank,
         )
 
     def _networks(self, materials, recipe, population, count):
@@ -87,5 +89,5 @@ DESIGN = [
 HELD_OUT = [
     OwnStudy("weak", "digits", 100, {"training": {"l2": 0.001}}),
     OwnStudy("wine", "concrete", 100, {"data": "wine"}),
-    OwnStudy("cifar10-short", "cifar10-short", 6, members=3, pack=1),
+    OwnStudy("cifar10-short", "cifar10-short", 6, members=3, pack=1, rank=1000),
 ]

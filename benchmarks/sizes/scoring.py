@@ -36,7 +36,7 @@ def scores(study, methods):
 
 
 def _fitted(study, method):
-    network, settings = study.networks[0], {"likelihood": study.likelihood}
+    network, settings = study.networks[0], {"likelihood": study.likelihood, "rank": study.rank}
     match method:
         case "laplace":
             return sh.Delta.fit(network, study.train, l2=study.l2, **_laplace(study), **settings)
@@ -44,8 +44,10 @@ def _fitted(study, method):
             return sh.Delta.fit(network, study.train, **settings)
         case "validated":
             return sh.Delta.fit(network, study.train, validation=study.validation, **settings)
-    ensemble = sh.Ensemble.wrap(study.networks, data=study.train, **settings)
-    return ensemble if method == "ensemble" else sh.Hybrid.from_ensemble(ensemble, study.train)
+    ensemble = sh.Ensemble.wrap(study.networks, data=study.train, likelihood=study.likelihood)
+    if method == "ensemble":
+        return ensemble
+    return sh.Hybrid.from_ensemble(ensemble, study.train, rank=study.rank)
 
 
 def _laplace(study):

@@ -24,6 +24,7 @@ class Trained:
     """Each trained on its own resample, from its own seed."""
     l2: float | str = "auto"
     """What the user can tell `Delta.fit` about the training."""
+    rank: int | str = "auto"
 
 
 def kept(name, settings, compute):

@@ -11,18 +11,20 @@ import sigmahat as sh
 from sigmahat.core.examples import probe_of
 from sigmahat.delta.derivatives import Derivatives
 
-SETTINGS = {"estimator": "ggn", "likelihood": "categorical", "l2": 0.05, "rank": 10_000}
+SETTINGS = {"likelihood": "categorical", "l2": 0.05, "rank": 10_000}
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_matches_the_oracle_by_the_expected_path(name):
     make_model, make_inputs, path = ARCHITECTURES[name]
     model, x, y, new = make_model(), make_inputs(20), targets("categorical", 20), make_inputs(5)
-    delta = sh.Delta.fit(model, (x, y), estimator=["opg", "hessian"], **SETTINGS)
+    delta = sh.Delta.fit(model, (x, y), estimator=["opg", "hessian", "refit"], **SETTINGS)
     oracle = Oracle(model, x, y, "categorical", 0.05)
     for estimator in ("opg", "hessian"):
         std = delta.using(estimator=estimator).predict(new).epistemic_std
         assert relative_error(std, oracle.std(new, estimator)) < 1e-5
+    default = delta.using(estimator="refit").predict(new).epistemic_std
+    assert 0 < default.min() <= default.max() <= 0.5
     assert path in (None, Derivatives(model.eval(), probe_of(x)).path)
 
 
@@ -66,7 +68,8 @@ def test_a_branch_that_the_probe_missed_is_still_right():
 
     model, (_, x, y) = Wired(wiring, a=nn.Linear(4, 4), b=nn.Linear(4, 3)), problem()
     new = torch.tensor([[51.0, 40, 40, 40]])
-    std = sh.Delta.fit(model, (x, y), **SETTINGS).predict(new, scale="logit").epistemic_std
+    delta = sh.Delta.fit(model, (x, y), estimator="ggn", **SETTINGS)
+    std = delta.predict(new, scale="logit").epistemic_std
     assert (
         relative_error(std, Oracle(model, x, y, "categorical", 0.05).std(new, scale="logit")) < 1e-5
     )
@@ -78,7 +81,8 @@ def test_a_branch_that_the_probe_missed_is_still_right():
 def test_chosen_weights_equal_freezing_the_rest(choice, kept):
     _, x, y = problem()
     model = Wired(lambda m, x: m.a(m.b(x).tanh()), a=nn.Linear(5, 3), b=nn.Linear(4, 5))
-    std = sh.Delta.fit(model, (x, y), weights=choice, **SETTINGS).predict(x).epistemic_std
+    delta = sh.Delta.fit(model, (x, y), estimator="ggn", weights=choice, **SETTINGS)
+    std = delta.predict(x).epistemic_std
     for name, weight in model.named_parameters():
         weight.requires_grad_(name.startswith(kept))
     assert relative_error(std, Oracle(model, x, y, "categorical", 0.05).std(x)) < 1e-5

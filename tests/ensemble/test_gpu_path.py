@@ -100,7 +100,8 @@ def test_a_recorded_stack_trains_what_one_network_on_a_cpu_trains(recordings, na
     make, make_data, settings = CASES[name]
     fit = partial(sh.Ensemble.fit, lambda: make().double(), make_data(), **SHORT | settings)
     pack, solo = fit(device=device), fit(device="cpu", members=range(2, 3))
-    assert [*map(bool, recordings)] == [True]
+    pilots = pack.noise_inferred * (1 if device == "cuda" else 2)  # on a CPU, the solo fit's too
+    assert [*map(bool, recordings)] == [True] * (1 + pilots)
     assert device == "cuda" or recordings[0].replays == SHORT["steps"]
     assert relative_error(flat(pack.networks[2]), flat(solo.networks[0])) < 1e-7
     assert pack.history[12][2] == pytest.approx(solo.history[12][0])

@@ -28,7 +28,7 @@ training:
   batch_size: {batch_size}
   learning_rate: {learning_rate}
   clip: 1.0
-delta: {{estimators: [refit], repetitions: 1, max_rank: 300}}
+delta: {{estimators: [refit], repetitions: 1, max_rank: {max_rank}}}
 ensemble: {ensemble}
 bootstrap: {bootstrap}  # kinds: [drwi] trains one, and kinds: [] does not
 quality: {{level: 0.9, unfamiliar: none, dropout: false}}  # level: of intervals and class sets
@@ -86,6 +86,7 @@ def _sizes(found: Survey) -> dict[str, Any]:
         "steps": 100 * round(steps / 100),
         "batch_size": min(rows, 100 if rows < 100_000 else 500),
         "learning_rate": 0.003 if wide else 0.01,
+        "max_rank": 600 if cheap else 300,  # a table's many categories each take an eigenpair
         "ensemble": ensemble,
         "bootstrap": {"replicates": 20 if cheap else 10, "kinds": [] if convolves else ["drwi"]},
     }
