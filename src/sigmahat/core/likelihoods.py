@@ -2,7 +2,6 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -11,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from sigmahat.core.choices import LIKELIHOODS, VARIANCE_HEADS, require_choice
+from sigmahat.core.variance_heads import HEADS
 
-VARIANCE_FLOOR = 1e-6
 _LEAST_PROBABILITY = 1e-150  # the product of two is still a float64
 
 
@@ -282,16 +281,6 @@ class Gaussian(Normal):
         return {"name": self.name, "noise": self.noise}
 
 
-_Elementwise = Callable[[Tensor], Tensor]
-_HEADS: dict[str, tuple[_Elementwise, _Elementwise]] = {  # the variance, and its derivative
-    "softplus": (lambda raw: functional.softplus(raw) + VARIANCE_FLOOR, torch.sigmoid),
-    "variance": (lambda raw: raw.clamp_min(VARIANCE_FLOOR**2), torch.ones_like),
-    "log_variance": (torch.exp, torch.exp),
-    "std": (lambda raw: raw.square().clamp_min(VARIANCE_FLOOR**2), lambda raw: 2 * raw),
-    "log_std": (lambda raw: (2 * raw).exp(), lambda raw: 2 * (2 * raw).exp()),
-}
-
-
 @dataclass(frozen=True)
 class Heteroscedastic(Normal):
     """Outputs are D means, then D values that give the variances."""
@@ -320,7 +309,7 @@ class Heteroscedastic(Normal):
         return _as_columns(targets, mean.shape[1])
 
     def fisher_rows(self, outputs: Tensor, columns: Tensor) -> Tensor:
-        own, slope = (each(outputs.chunk(2, dim=-1)[1]) for each in _HEADS[self.variance])
+        own, slope = (each(outputs.chunk(2, dim=-1)[1]) for each in HEADS[self.variance])
         roots = torch.cat([self.noise_variance(outputs).rsqrt(), slope / (math.sqrt(2) * own)], -1)
         return roots * unit_rows(outputs, columns)
 
@@ -329,7 +318,7 @@ class Heteroscedastic(Normal):
 
     def noise_variance(self, outputs: Tensor) -> Tensor:
         raw = outputs.chunk(2, dim=-1)[1].contiguous()  # strided, softplus is five times slower
-        variance = _HEADS[self.variance][0](raw)
+        variance = HEADS[self.variance][0](raw)
         variance = variance + variance.new_tensor(self.floors) if self.floors else variance
         return variance * variance.new_tensor(self.factors) if self.factors else variance
 
