@@ -7,7 +7,7 @@ run: install
 	$(BIN)/snakemake --cores all $(ARGS)
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-slurm: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[slurm]'
