@@ -49,7 +49,7 @@ def unpack(
     stored: Stored, module: nn.Module
 ) -> tuple[Subnetwork, Likelihood, Covariance, Objective]:
     header, device = stored.header, next(module.parameters()).device
-    if header["model"] not in (fingerprint(module), fingerprint(module, settled=False)):
+    if not any(fingerprint(module, settled) == header["model"] for settled in (True, False)):
         raise ValueError(
             "This predictor was fitted to other weights. Load it with the trained model that was "
             "given to Delta.fit, or fit again."
