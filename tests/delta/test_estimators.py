@@ -152,3 +152,17 @@ def test_product_bounds_hold_and_beat_the_triangle_inequality(monkeypatch, estim
     plain = delta.predict(new)
     assert ((plain.std_lower <= p.std_lower) & (p.std_upper <= plain.std_upper)).all()
     assert p.error.norm() < plain.error.norm()
+
+
+def test_an_estimator_alone_predicts_the_same_from_a_smaller_file(tmp_path):
+    model, x, y = problem("gaussian")
+    names = [*ESTIMATORS, "refit"]
+    fit = sh.Delta.fit(model, (x, y), likelihood="gaussian", l2=0.05, rank=8, estimator=names)
+    for name in names:
+        variant = fit.using(estimator=name, rank=5)
+        variant.alone().save(tmp_path / name)
+        loaded = sh.load(tmp_path / name, model)
+        for field in ("epistemic_std", "aleatoric_std", "std_lower", "std_upper"):
+            assert getattr(loaded.predict(x), field).equal(getattr(variant.predict(x), field))
+        assert len(loaded.stored().header["spectra"]) == 1 + (name in ("sandwich", "jackknife"))
+        assert ("influence" in loaded.stored().header) == (name == "refit")

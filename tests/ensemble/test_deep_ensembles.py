@@ -207,12 +207,12 @@ def test_a_pilot_trains_with_its_own_penalty_and_without_its_fold():
     _, x, y = problem("heteroscedastic", 50)
     likelihood = sh.Ensemble.wrap([mlp(4)], likelihood="heteroscedastic").likelihood
     team = [tuning.Pilot(0, "pilot", 0, False, False, 2, 5, l2) for l2 in (0.5, 0.01)]
-    workshop = tuning.Workshop.open(lambda: mlp(4).double(), (x, y), likelihood, team[0], "cpu")
+    trainer = tuning.MemberTrainer.open(lambda: mlp(4).double(), (x, y), likelihood, team[0], "cpu")
     recipe = tuning.Recipe(0.3, 40, 20, 0.01, "constant", shuffle=False)
     kept = np.setdiff1d(range(50), team[1].held_out(50))
     assert len(kept) == 40
     expected = plain_loop(team[1].build(lambda: mlp(4)), x[kept], y[kept])
-    assert relative_error(flat(workshop.train(team, recipe)[0][1]), expected) < 1e-6
+    assert relative_error(flat(trainer.train(team, recipe)[0][1]), expected) < 1e-6
 
 
 def test_the_default_recipe_is_calibrated_on_a_small_noisy_table(tmp_path):
@@ -242,3 +242,10 @@ def test_automatic_l2_is_stronger_for_noise_than_for_signal(likelihood):
         fit = sh.Ensemble.fit(partial(mlp, width, inputs.shape[1]), data, l2="auto", **settings)
         chosen.append(fit.recipe.l2)
     assert chosen[0] <= 0.02 < chosen[1]
+
+
+def test_l2_can_be_chosen_without_the_final_training():
+    _, x, y = problem(count=50)
+    fit = sh.Ensemble.fit(mlp, (x, y), likelihood="categorical", members=1, steps=40, l2="auto")
+    examples, recipe = tuning.Examples(x, y), tuning.Recipe(l2=7, steps=40)
+    assert tuning.choose_l2(mlp, examples, fit.likelihood, recipe, 0, "cpu") == fit.recipe.l2

@@ -232,6 +232,13 @@ class Delta(Predictor):
             )
         return replace(self, _covariance=new)
 
+    def alone(self) -> "Delta":
+        """The same fit without what only its other estimators need, so that it saves small."""
+        old = self._covariance
+        spectra = {name: old.spectra[name] for name in old.matrices}
+        influence = old.influence if self.estimator == REFIT else None
+        return replace(self, _covariance=replace(old, spectra=spectra, influence=influence))
+
     @differentiating()
     def tune_l2(self, validation: Any = None) -> "Delta":
         """The same fit with λ chosen by the NLL of held-out data, or else by marginal likelihood.

@@ -3,7 +3,7 @@
 import hashlib
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,8 @@ _BYTES_AT_ONCE = 2**26  # of the data, which may be on a GPU
 
 History = dict[int, list[float]]
 """Each member's cost, by step."""
+CostListener = Callable[[int, list[float]], None]
+"""Told the number of steps taken, and each member's cost."""
 
 
 class Checkpoint:
@@ -88,8 +90,8 @@ def history_from(stored: storage.Stored) -> History:
 def _key(groups: Sequence[Group]) -> str:
     """A digest of the settings, the initial weights and all of the data."""
     task, digest = groups[0].task, hashlib.sha256()
-    rosters = [(type(group).__name__, group.members) for group in groups]
-    digest.update(repr((task.recipe, task.likelihood.settings(), rosters)).encode())
+    teams = [(type(group).__name__, group.members) for group in groups]
+    digest.update(repr((task.recipe, task.likelihood.settings(), teams)).encode())
     data = task.examples.inputs, task.examples.targets
     digest.update(repr(map_inputs(lambda tensor: (tensor.dtype, tensor.shape), data)).encode())
     initial = [tensor for group in groups for tensor in group.tensors().values()]

@@ -18,8 +18,14 @@ from sigmahat.core.network import fingerprint, loose_tensors, working_copy
 from sigmahat.core.prediction import Prediction, Predictor
 from sigmahat.core.training_rows import TrainingRows
 from sigmahat.ensemble import saving, tuning
-from sigmahat.ensemble.checkpoint import History, history_arrays, history_from, remove_checkpoint
-from sigmahat.ensemble.fitting import CostListener, Factory, Workshop, recipe_from, roster
+from sigmahat.ensemble.checkpoint import (
+    CostListener,
+    History,
+    history_arrays,
+    history_from,
+    remove_checkpoint,
+)
+from sigmahat.ensemble.fitting import Factory, MemberTrainer, make_members, recipe_from
 from sigmahat.ensemble.members import Member
 from sigmahat.ensemble.mixture import mixture
 from sigmahat.ensemble.noise import cross_validated, held_out, out_of_bag
@@ -85,31 +91,31 @@ class Ensemble(Predictor):
         unless `keep_checkpoint`.
         """
         family = make_likelihood(likelihood, noise, variance)
-        team = roster(members, seed, population, resample, init)
-        workshop = Workshop.open(make_model, data, family, team[0], device)
-        rows = len(workshop.examples)
+        team = make_members(members, seed, population, resample, init)
+        trainer = MemberTrainer.open(make_model, data, family, team[0], device)
+        rows = len(trainer.examples)
         self_tuning = isinstance(family, Heteroscedastic) and not resample and len(team) > 1
         self_tuning &= (unchosen := recipe.keys().isdisjoint(_CHOICES))
         if unchosen and family.needs_noise and rows >= tuning.LEAST_ROWS:
             recipe["l2"] = "auto"  # the noise follows the residuals down, and a fixed λ with it
-        given = (tuning.regression_recipe(rows, workshop.sample) if self_tuning else {}) | recipe
+        given = (tuning.regression_recipe(rows, trainer.sample) if self_tuning else {}) | recipe
         automatic = isinstance(given.get("l2"), str) and given["l2"] == "auto"
         settings = recipe_from(given | {"l2": 0.0} if automatic else given, rows, family)
         if automatic:
             or_brief = self_tuning and "fgsm" not in recipe
-            settings = tuning.choose_recipe(workshop, settings, len(team), seed, or_brief)
-        sized = tuning.choose_variance(workshop, settings, len(team), seed) if self_tuning else None
+            settings = tuning.choose_recipe(trainer, settings, len(team), seed, or_brief)
+        sized = tuning.choose_variance(trainer, settings, len(team), seed) if self_tuning else None
         if family.needs_noise and not resample:
-            family = cross_validated(workshop, settings, seed)
+            family = cross_validated(trainer, settings, seed)
         path = Path(checkpoint) if checkpoint else None
-        networks, history = workshop.train(team, settings, on_progress, path)
-        fitted = cls(networks, team, family, settings, history, workshop.likelihood.needs_noise)
-        fitted.rows = TrainingRows.of(data, workshop.examples)
+        networks, history = trainer.train(team, settings, on_progress, path)
+        fitted = cls(networks, team, family, settings, history, trainer.likelihood.needs_noise)
+        fitted.rows = TrainingRows.of(data, trainer.examples)
         if sized:
             fitted.variance_scale = sized.variance_scale
             fitted.variance_floor = sized.variance_floor
-        fitted.with_noise_from(workshop.examples)
-        require_reached(fitted._mixed, workshop.examples, family)
+        fitted.with_noise_from(trainer.examples)
+        require_reached(fitted._mixed, trainer.examples, family)
         if path and not keep_checkpoint:
             remove_checkpoint(path)
         return fitted
@@ -137,7 +143,7 @@ class Ensemble(Predictor):
             raise TypeError("Pass a list of trained networks, not one network.")
         copies = [working_copy(n).eval() for n in networks]
         family = make_likelihood(likelihood, noise, variance)
-        team = roster(len(copies), 0, "wrapped", resample, "independent")
+        team = make_members(len(copies), 0, "wrapped", resample, "independent")
         if len(set(map(fingerprint, copies))) < len(copies):
             raise ValueError(
                 "Some of the networks have the same weights, which would shrink the error bars. "
@@ -183,11 +189,11 @@ class Ensemble(Predictor):
         last, device = self.members[-1], next(self.networks[0].parameters()).device
         team = [replace(last, index=last.index + i) for i in range(1, count + 1)]
         family = Gaussian() if self.noise_inferred else self.likelihood
-        workshop = Workshop.open(make_model, self.rows.examples(data), family, team[0], device)
-        networks, history = workshop.train(team, self.recipe)
+        trainer = MemberTrainer.open(make_model, self.rows.examples(data), family, team[0], device)
+        networks, history = trainer.train(team, self.recipe)
         added = replace(self, networks=networks, members=team, history=history)
         vars(self).update(vars(self.joined([self, added])))
-        return self.with_noise_from(workshop.examples)
+        return self.with_noise_from(trainer.examples)
 
     @staticmethod
     def joined(parts: Sequence["Ensemble"]) -> "Ensemble":

@@ -18,7 +18,7 @@ from sigmahat.core.lazy_layers import shaped_by
 from sigmahat.core.likelihoods import Heteroscedastic, Likelihood
 from sigmahat.core.network import fingerprint, outputs_for, placed
 from sigmahat.core.placement import require_batch_axis
-from sigmahat.ensemble.checkpoint import History
+from sigmahat.ensemble.checkpoint import CostListener, History
 from sigmahat.ensemble.groups import form_groups
 from sigmahat.ensemble.members import Member
 from sigmahat.ensemble.recipe import Recipe, require_count
@@ -26,11 +26,9 @@ from sigmahat.ensemble.steps import Task
 from sigmahat.ensemble.target_scale import require_within_reach
 
 Factory = Callable[[], nn.Module]
-CostListener = Callable[[int, list[float]], None]
-"""Told the number of steps taken, and each member's cost."""
 
 
-def roster(
+def make_members(
     members: int | range, seed: int, population: str, resample: bool, init: str
 ) -> list[Member]:
     if not isinstance(seed, Integral):
@@ -66,7 +64,7 @@ def recipe_from(settings: Mapping[str, Any], rows: int, likelihood: Likelihood) 
 
 
 @dataclass(frozen=True)
-class Workshop:
+class MemberTrainer:
     """Builds and trains members on one set of examples."""
 
     make_model: Factory
@@ -84,7 +82,7 @@ class Workshop:
         likelihood: Likelihood,
         member: Member,
         device: torch.device | str | None,
-    ) -> "Workshop":
+    ) -> "MemberTrainer":
         _require_factory(make_model)
         examples = as_examples(data)
         make_model = shaped_by(examples.inputs, make_model)
@@ -114,6 +112,9 @@ class Workshop:
         networks = [member.build(self.make_model).to(task.device).train() for member in members]
         history = train(form_groups(members, networks, task), listener, checkpoint)
         return [network.eval() for network in networks], history
+
+
+Workshop, roster = MemberTrainer, make_members  # until sigmahat.pipeline is gone
 
 
 def _require_factory(make_model: Factory) -> None:

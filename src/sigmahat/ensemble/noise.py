@@ -11,7 +11,7 @@ from torch import Tensor
 from sigmahat.core.likelihoods import Gaussian, Normal
 from sigmahat.core.noise import noise_factors
 from sigmahat.core.prediction import Prediction
-from sigmahat.ensemble.fitting import Workshop
+from sigmahat.ensemble.fitting import MemberTrainer
 from sigmahat.ensemble.members import Member
 from sigmahat.ensemble.recipe import Recipe
 from sigmahat.ensemble.tuning import predict_held_out
@@ -19,11 +19,11 @@ from sigmahat.ensemble.tuning import predict_held_out
 _FOLDS = 5
 
 
-def cross_validated(workshop: Workshop, recipe: Recipe, seed: int) -> Gaussian:
+def cross_validated(trainer: MemberTrainer, recipe: Recipe, seed: int) -> Gaussian:
     """From pairs of pilots, so that it is the same for any number of members."""
-    if (rows := len(workshop.examples)) < 2:
+    if (rows := len(trainer.examples)) < 2:
         raise ValueError("One row shows no noise. Pass noise=.")
-    held = predict_held_out(workshop, recipe, [recipe.l2], min(_FOLDS, rows), 2, seed)[recipe.l2]
+    held = predict_held_out(trainer, recipe, [recipe.l2], min(_FOLDS, rows), 2, seed)[recipe.l2]
     return _gaussian((held.targets - held.mean).square(), held.epistemic_std.square())
 
 

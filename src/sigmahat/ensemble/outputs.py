@@ -19,8 +19,8 @@ from sigmahat.core.quick_products import quick_products
 from sigmahat.core.streamlining import streamlined
 from sigmahat.core.turns import own_turn
 from sigmahat.ensemble import stack_sizes, stacks
-from sigmahat.ensemble.likeness import alike, is_comparable
 from sigmahat.ensemble.members import Member
+from sigmahat.ensemble.same_architecture import alike, is_comparable
 
 _MANY_ROWS = 16  # for fewer, the quick products take longer to set up than they save
 _CACHED_FLOATS, _MOST_ROWS = 2**18, 4096

@@ -14,7 +14,7 @@ from sigmahat.core.early_pooling import EarlyPooling, pooling_early
 from sigmahat.core.examples import Inputs, map_inputs, probe_of, row_count, take_rows
 from sigmahat.core.network import call, duplicate, gradient_of, tensors_of, trainable
 from sigmahat.core.random_state import all_seeded, random_state
-from sigmahat.ensemble.likeness import numbers_in
+from sigmahat.ensemble.same_architecture import numbers_in
 
 State = dict[str, Tensor]
 """Weights and buffers [members, *shape], by name."""

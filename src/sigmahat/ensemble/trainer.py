@@ -16,8 +16,7 @@ from sigmahat.core.examples import spans
 from sigmahat.core.progress import progress_bar
 from sigmahat.core.quick_products import quick_products
 from sigmahat.core.turns import own_turn, turn_lent
-from sigmahat.ensemble.checkpoint import Checkpoint, History
-from sigmahat.ensemble.fitting import CostListener
+from sigmahat.ensemble.checkpoint import Checkpoint, CostListener, History
 from sigmahat.ensemble.steps import Group
 
 # Optimiser steps per Lightning step and per point of the cost curve: Lightning's own overhead

@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sigmahat.core.examples import spans, tensors_in
+from sigmahat.core.examples import Examples, spans, tensors_in
 from sigmahat.core.likelihoods import Likelihood, normal_nll
-from sigmahat.ensemble.fitting import Workshop
+from sigmahat.core.modes import differentiating
+from sigmahat.ensemble.fitting import Factory, MemberTrainer
 from sigmahat.ensemble.members import Member
 from sigmahat.ensemble.mixture import mixture
 from sigmahat.ensemble.outputs import output_blocks
@@ -80,45 +81,60 @@ class Trial(NamedTuple):
     variance_floor: tuple[float, ...] = ()
 
 
+@differentiating()
+def choose_l2(
+    make_model: Factory,
+    examples: Examples,
+    likelihood: Likelihood,
+    recipe: Recipe,
+    seed: int,
+    device: torch.device | str | None,
+) -> float:
+    """The λ that cross-validates best for one network. The recipe's own λ is ignored."""
+    member = Member(seed, "delta", 0, resample=False, shared_init=False)
+    trainer = MemberTrainer.open(make_model, examples, likelihood, member, device)
+    return choose_recipe(trainer, recipe, 1, seed).l2
+
+
 def choose_recipe(
-    workshop: Workshop, recipe: Recipe, size: int, seed: int, or_brief: bool = False
+    trainer: MemberTrainer, recipe: Recipe, size: int, seed: int, or_brief: bool = False
 ) -> Recipe:
     """With its λ, for an ensemble of `size`. Pairs of networks rank the candidates well enough.
 
     `or_brief` also tries an eighth of the steps with FGSM, which suits noisy targets.
     """
     families: list[tuple[Recipe, Sequence[float]]] = [(recipe, PRECISIONS)]
-    if or_brief and any(map(torch.is_floating_point, tensors_in(workshop.examples.inputs))):
+    if or_brief and any(map(torch.is_floating_point, tensors_in(trainer.examples.inputs))):
         brief = replace(recipe, steps=recipe.steps // 8, warmup=recipe.warmup // 8, fgsm=True)
         families.append((brief, _BRIEF_PRECISIONS))
     trials = []
     for each, precisions in families:
-        candidates = [precision / len(workshop.examples) for precision in precisions]
-        trials += _cross_validate(workshop, each, candidates, 5, min(size, 2), seed)
+        candidates = [precision / len(trainer.examples) for precision in precisions]
+        trials += _cross_validate(trainer, each, candidates, 5, min(size, 2), seed)
     return min(trials, key=attrgetter("nll")).recipe
 
 
-def choose_variance(workshop: Workshop, recipe: Recipe, size: int, seed: int) -> Trial:
+def choose_variance(trainer: MemberTrainer, recipe: Recipe, size: int, seed: int) -> Trial:
     """Smaller ensembles and fewer rows need wider bars, so these pilots resemble the real fit."""
-    return _cross_validate(workshop, recipe, [recipe.l2], 10, min(size, 10), seed)[0]
+    return _cross_validate(trainer, recipe, [recipe.l2], 10, min(size, 10), seed)[0]
 
 
 def _cross_validate(
-    workshop: Workshop,
+    trainer: MemberTrainer,
     recipe: Recipe,
     candidates: Sequence[float],
     folds: int,
     size: int,
     seed: int,
 ) -> list[Trial]:
-    if (rows := len(workshop.examples)) < LEAST_ROWS:
+    if (rows := len(trainer.examples)) < LEAST_ROWS:
         raise ValueError(f"{rows} rows are too few to choose settings on. Give l2.")
-    found = predict_held_out(workshop, recipe, candidates, folds, size, seed)
-    return [_score(replace(recipe, l2=l2), workshop.likelihood, found[l2]) for l2 in found]
+    found = predict_held_out(trainer, recipe, candidates, folds, size, seed)
+    return [_score(replace(recipe, l2=l2), trainer.likelihood, found[l2]) for l2 in found]
 
 
 def predict_held_out(
-    workshop: Workshop,
+    trainer: MemberTrainer,
     recipe: Recipe,
     candidates: Sequence[float],
     folds: int,
@@ -126,7 +142,7 @@ def predict_held_out(
     seed: int,
 ) -> dict[float, HeldOut]:
     """Train an ensemble for each λ and fold, in few packs, and predict that fold."""
-    examples, likelihood = workshop.examples, workshop.likelihood
+    examples, likelihood = trainer.examples, trainer.likelihood
     used = range(min(folds, math.ceil(folds * _ENOUGH_HELD_OUT / len(examples))))
     teams = {
         (l2, fold): [
@@ -135,9 +151,9 @@ def predict_held_out(
         ]
         for l2, fold in product(candidates, used)
     }
-    pilots, weights = [*chain(*teams.values())], sum(map(torch.numel, workshop.sample.parameters()))
+    pilots, weights = [*chain(*teams.values())], sum(map(torch.numel, trainer.sample.parameters()))
     packs = (pilots[span] for span in spans(len(pilots), max(1, _WEIGHTS_AT_ONCE // weights)))
-    networks = chain.from_iterable(workshop.train(pack, recipe)[0] for pack in packs)
+    networks = chain.from_iterable(trainer.train(pack, recipe)[0] for pack in packs)
     seen: dict[float, list[HeldOut]] = {l2: [] for l2 in candidates}
     for (l2, _), team in teams.items():
         held_out = examples[team[0].held_out(len(examples))]
