@@ -14,7 +14,7 @@ from sigmahat.cli import main
 from sigmahat.data.readers import read_splits
 from sigmahat.data.settings import Settings
 from sigmahat.models.sources import model_factory
-from sigmahat.pipeline.mlflow_models import export
+from sigmahat.serving.export import export as export_as
 from sigmahat.serving.exported import Exported, open_predictor
 from sigmahat.serving.folder import FORMAT_VERSION
 
@@ -31,6 +31,11 @@ def fitted(source, likelihood, model="mlp", method="delta", **settings):
         predictor = sh.Delta.fit(predictor.networks[0], train, rank=30, **common)
     calibrated = sh.calibrate(predictor, splits.scaled("calibration"), 0.9)
     return Exported(calibrated, splits.encoder, described), splits
+
+
+def export(exported, folder, **more):
+    sample = exported.encoder.divided(np.ones((3, *exported.encoder.input_shape)))
+    return export_as(exported, folder, method="mine", label="My method", sample=sample, **more)
 
 
 @pytest.fixture(scope="module")
@@ -194,7 +199,7 @@ def test_a_users_model_travels_with_its_predictor(tmp_path, monkeypatch):
     (home / "net.py").write_text(MODEL)
     (home / "parts.py").write_text("from torch.nn import Tanh as Bend")
     exported = fitted(tmp_path / "stripes", "categorical", f"{home}/net.py:make")[0]
-    export(exported, tmp_path / "p", list(home.glob("*.py")))
+    export(exported, tmp_path / "p")
     shutil.rmtree(home)
     monkeypatch.setattr("parts.Bend", torch.nn.ReLU)  # another module of that name
     out = open_predictor(tmp_path / "p").predict(tmp_path / "stripes")

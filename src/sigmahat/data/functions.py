@@ -11,7 +11,7 @@ from sigmahat.data.limits import require_room
 from sigmahat.data.settings import Settings
 from sigmahat.data.sources import source_path
 from sigmahat.data.splits import Splits
-from sigmahat.data.user_code import load_function
+from sigmahat.data.user_modules import load_function
 
 
 def call_function(source: str, seed: int) -> dict[str, Array]:

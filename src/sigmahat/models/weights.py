@@ -1,17 +1,32 @@
-"""Weights that were trained elsewhere, read without running any code that their file names."""
+"""A network's weights in a file, read without running any code that the file names."""
 
+import json
 import pickle
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
 from torch import Tensor, nn
 
+from sigmahat.core.states import as_array, from_array
+
 _REMEDY = "Save them with torch.save(model.state_dict(), path)."
+_EXTRA_STATE = "sigmahat.extra_state"
+
+
+def save_weights(model: nn.Module, path: Path) -> None:
+    """As safetensors, with any state that is not a tensor in the file's metadata."""
+    state = model.state_dict()
+    # Copies, as safetensors refuses tensors that share memory.
+    tensors = {k: v.cpu().contiguous().clone() for k, v in state.items() if torch.is_tensor(v)}
+    extra = {k: as_array(v).item() for k, v in state.items() if k not in tensors}
+    # safetensors' own save_file would ignore the umask.
+    path.write_bytes(save(tensors, {_EXTRA_STATE: json.dumps(extra)} if extra else None))
 
 
 def load_weights(model: nn.Module, path: str | Path) -> nn.Module:
@@ -60,11 +75,14 @@ def _prefix(weights: list[list[str]], saved: Mapping[str, Tensor], path: Path) -
     return fitting[0]
 
 
-def _read_safetensors(path: Path) -> dict[str, Tensor]:
+def _read_safetensors(path: Path) -> dict[str, Any]:
     try:
-        return load_file(path)
+        with safe_open(path, "pt") as file:
+            extra = json.loads((file.metadata() or {}).get(_EXTRA_STATE, "{}"))
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except SafetensorError as error:
         raise ValueError(f"{path} is damaged or is not a safetensors file ({error}).") from error
+    return tensors | {name: from_array(np.array(text)) for name, text in extra.items()}
 
 
 class _Inert:
@@ -77,7 +95,7 @@ class _Inert:
         pass
 
 
-def _read_checkpoint(path: Path) -> dict[str, Tensor]:
+def _read_checkpoint(path: Path) -> dict[str, Any]:
     try:
         zipped = zipfile.is_zipfile(path)
         others = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipped else []
@@ -92,4 +110,8 @@ def _read_checkpoint(path: Path) -> dict[str, Tensor]:
             saved = saved[key]
     if not isinstance(saved, Mapping) or not any(map(torch.is_tensor, saved.values())):
         raise ValueError(f"{path} holds a pickled object, not weights by name. {_REMEDY}")
-    return {str(name): value for name, value in saved.items() if torch.is_tensor(value)}
+    return {
+        str(name): value
+        for name, value in saved.items()
+        if torch.is_tensor(value) or str(name).endswith("_extra_state")
+    }

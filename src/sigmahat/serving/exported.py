@@ -1,11 +1,9 @@
 """A predictor together with all that it needs: its model, its weights and its preprocessing."""
 
 import io
-import shutil
-import sys
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,17 +11,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from safetensors.torch import save_file
 
-from sigmahat.core.prediction import Predictor
+from sigmahat.core.prediction import Prediction, Predictor
 from sigmahat.core.progress import progress_bar
+from sigmahat.core.storage import Array
 from sigmahat.core.turns import own_turn
 from sigmahat.data.encoder import Encoder
 from sigmahat.data.tables.files import table_of_frame
-from sigmahat.delta.delta import Delta
 from sigmahat.evaluate.calibration import Calibrated
 from sigmahat.loading import load
-from sigmahat.models.sources import BUILT_IN, locate, model_factory
+from sigmahat.models.copies import Copy
+from sigmahat.models.sources import BUILT_IN, model_factory, with_arguments
 from sigmahat.models.weights import load_weights
 from sigmahat.serving import folder as layout
 from sigmahat.serving.columns import named_columns
@@ -40,6 +38,11 @@ class Exported:
     encoder: Encoder
     model: Mapping[str, Any]
     """The source, options and outputs that build the network."""
+    method: str | None = None
+    label: str | None = None
+    """The method's name in its study, and in words. Folders of format 1 have neither."""
+    surroundings: Callable[[], AbstractContextManager[None]] = nullcontext
+    """Where a user's model finds its modules and files."""
 
     @property
     def level(self) -> float | None:
@@ -74,24 +77,8 @@ class Exported:
         write_table(out, parts())
         regions = "Class sets" if self.predictor.likelihood.classifies else "Intervals"
         cover = f" {regions} are calibrated to {100 * self.level:g}%." if self.level else ""
-        return [*inputs.notices, f"Wrote {rows:,} rows to {out}.{cover}"]
-
-    def save(self, folder: Path, code: Iterable[Path] = ()) -> None:
-        """Into an empty `folder`. `code` is a user's model file and the files that it imports."""
-        self.predictor.save(folder)
-        if isinstance(base := getattr(self.predictor, "base", self.predictor), Delta):
-            state = base.model.state_dict()
-            copies = {name: tensor.cpu().contiguous().clone() for name, tensor in state.items()}
-            save_file(copies, folder / layout.NETWORK)
-        model = dict(self.model)
-        if model["source"] not in BUILT_IN:
-            file, function = locate(model["source"])
-            home, model["source"] = file.resolve().parent, f"{file.resolve().name}:{function}"
-            for each in code:
-                copy = folder / layout.CODE / each.relative_to(home)
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(each, copy)
-        layout.write_manifest(folder, {"model": model, "encoder": self.encoder.to_json()})
+        method = [f"Method: {self.label}."] if self.label else []
+        return [*inputs.notices, *method, f"Wrote {rows:,} rows to {out}.{cover}"]
 
     def _batches(self, data: Any, inputs: Inputs) -> Iterator[Batch]:
         if isinstance(data, str | Path):
@@ -107,8 +94,13 @@ class Exported:
             return inputs.of_images(files, None)
         return inputs.of_table(table_of_frame(data))
 
+    def prediction(self, inputs: Array) -> Prediction:
+        """From and in the network's own units."""
+        with own_turn(), self.surroundings():
+            return self.predictor.predict(torch.from_numpy(np.ascontiguousarray(inputs)))
+
     def table(self, batch: Batch) -> pd.DataFrame:
-        p = self.predictor.predict(torch.from_numpy(np.ascontiguousarray(batch.inputs)))
+        p = self.prediction(batch.inputs)
         columns = named_columns(p, self.encoder, self.predictor.likelihood.classifies)
         if batch.notes is not None:
             columns["note"] = batch.notes
@@ -117,35 +109,37 @@ class Exported:
 
 
 def open_predictor(folder: str | Path, memory_gb: float | None = None) -> Exported:
-    """Open a folder from results/NAME/predictors. A user's model file in it is run."""
-    folder = Path(folder)
+    """Open a folder from results/NAME/predictors, or results/NAME for the recommended one.
+
+    A user's model file in it is run.
+    """
+    folder = layout.predictor_in(Path(folder))
     manifest = layout.read_manifest(folder)
     try:
         encoder, model = Encoder.from_json(manifest["encoder"]), manifest["model"]
-        source, options, outputs = model["source"], model["options"], model["outputs"]
+        source, arguments = (
+            model["source"],
+            (model["options"], encoder.input_shape, model["outputs"]),
+        )
     except (KeyError, TypeError) as error:
         raise layout.damaged(folder, f"{layout.MANIFEST} lacks {error}") from error
-    with own_turn(), _importing_from(folder / layout.CODE), torch.random.fork_rng(devices=[]):
-        source = source if source in BUILT_IN else f"{folder / layout.CODE}/{source}"
-        network: Any = model_factory(source, options, encoder.input_shape, outputs)
-        if layout.NETWORK in manifest["files"]:
-            network = load_weights(network(), folder / layout.NETWORK)
-        return Exported(load(folder, network, memory_gb), encoder, model)
+    folder, copy = folder.resolve(), None  # a user's model may need another working folder
+    if source not in BUILT_IN:
+        copy = Copy(folder / layout.CODE, source, manifest.get("user_code", {}))
+    surroundings = copy.in_force if copy else nullcontext
+    with own_turn(), surroundings(), torch.random.fork_rng(devices=[]):
+        make = (
+            with_arguments(copy.function(), *arguments)
+            if copy
+            else model_factory(source, *arguments)
+        )
+        predictor = restored(folder, make, layout.NETWORK in manifest["files"], memory_gb)
+    method, label = manifest.get("method"), manifest.get("label")
+    return Exported(predictor, encoder, model, method, label, surroundings)
 
 
-@contextmanager
-def _importing_from(code: Path) -> Iterator[None]:
-    """Another predictor, or the caller, may have other modules of the same names."""
-    own = {path.stem for path in code.glob("*")}
-
-    def take_out() -> dict[str, Any]:
-        return {n: sys.modules.pop(n) for n in list(sys.modules) if n.partition(".")[0] in own}
-
-    others = take_out()
-    sys.path.insert(0, str(code))
-    try:
-        yield
-    finally:
-        sys.path.remove(str(code))
-        take_out()
-        sys.modules.update(others)
+def restored(
+    folder: Path, make_model: Callable[[], Any], has_network: bool, memory_gb: float | None = None
+) -> Predictor:
+    model = load_weights(make_model(), folder / layout.NETWORK) if has_network else make_model
+    return load(folder, model, memory_gb)
