@@ -16,7 +16,8 @@ def with_dead_units():
 
 
 CASES = {
-    "stacked": (mlp, problem, {"likelihood": "categorical", "resample": True}),
+    "perceptron": (mlp, problem, {"likelihood": "categorical", "resample": True}),
+    "stacked": (lambda: mlp().append(nn.ELU()), problem, {"likelihood": "categorical"}),
     "running noise": (lambda: mlp(2), lambda: problem("gaussian"), {"likelihood": "gaussian"}),
     "dead units": (
         with_dead_units,

@@ -30,18 +30,20 @@ def formed(monkeypatch):
     return kinds
 
 
+@pytest.mark.parametrize("kind", ["DenseStack", "Stacked"])
 @pytest.mark.parametrize("likelihood", WIDTHS)
-def test_a_pack_equals_a_plain_float64_adam_loop(likelihood, formed):
+def test_a_pack_equals_a_plain_float64_adam_loop(likelihood, kind, formed):
     _, x, y = problem(likelihood, 50)
 
     def make_model():
-        return mlp(WIDTHS[likelihood])
+        body = mlp(WIDTHS[likelihood])
+        return body if kind == "DenseStack" else Wired(lambda m, x: m.body(x), body=body)
 
     schedule = [(0, 0.01), (100, 0.002)]
     settings = SHORT | {"likelihood": likelihood, "steps": 130, "schedule": schedule}
     settings |= {"noise": 1.0} if likelihood == "gaussian" else {}
     fit = sh.Ensemble.fit(make_model, (x, y), members=3, resample=True, shuffle=False, **settings)
-    assert formed == [{"Stacked"}]
+    assert formed == [{kind}]
     for member, trained in zip(fit.members, fit.networks, strict=True):
         model, rows = member.build(make_model).double(), member.rows(50)
         optimizer = torch.optim.Adam(model.parameters())

@@ -17,19 +17,19 @@ class MemberLosses:
     """Each member's mean loss on its batch."""
 
     def __init__(self, likelihood: Likelihood, count: int, beta: float) -> None:
-        self._likelihood, self._count, self._beta = likelihood, count, beta
+        self.likelihood, self._count, self.beta = likelihood, count, beta
         self.noise: Tensor | None = None
 
     def __call__(self, outputs: Tensor, targets: Tensor, adversarial: bool = False) -> Tensor:
-        likelihood = self._likelihood
-        if not (self._beta or likelihood.needs_noise):
+        likelihood = self.likelihood
+        if not (self.beta or likelihood.needs_noise):
             return likelihood.nll(outputs, targets).view(self._count, -1).mean(1)
         residuals = likelihood.mean(outputs) - targets.to(outputs)
         squares = residuals.square().view(self._count, -1, residuals.shape[1])
-        if self._beta:
+        if self.beta:
             variance = likelihood.noise_variance(outputs).view_as(squares)
             # Weights that sum to one leave the meaning of λ as it is.
-            weights = variance.detach().pow(self._beta)
+            weights = variance.detach().pow(self.beta)
             weights /= weights.sum(1, keepdim=True)
             return (normal_nll(squares[..., None], variance[..., None]) * weights).sum((1, 2))
         # The noise follows each member's recent residuals, so that training ends at a minimum of

@@ -1,18 +1,19 @@
 """The ways that members advance together: stacked, or each on its own."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
 
 from sigmahat.core.dead_units import shrink
 from sigmahat.core.early_pooling import pooling_early
-from sigmahat.core.examples import Inputs, probe_of, spans, spread_rows
+from sigmahat.core.examples import probe_of, spans, spread_rows
 from sigmahat.core.layouts import use_channels_last
 from sigmahat.core.network import call, tensors_of, trainable
-from sigmahat.core.random_state import seeded
 from sigmahat.ensemble import replay, stack_sizes, stacks
+from sigmahat.ensemble.dense_layers import Spec, perceptron_layers
+from sigmahat.ensemble.dense_stack import DenseStack
 from sigmahat.ensemble.members import Member
 from sigmahat.ensemble.steps import MOMENTS, Group, Task
 
@@ -34,8 +35,8 @@ class Stacked(Group):
     def tensors(self) -> dict[str, Tensor]:
         return self._state
 
-    def outputs(self, inputs: Inputs) -> Tensor:
-        return self._forward(self._state, inputs)
+    def _step(self) -> None:
+        self._step_by_autograd(partial(self._forward, self._state))
 
     def _stepper(self) -> replay.Step:
         return self._recorded or self._step
@@ -53,11 +54,8 @@ class Stacked(Group):
             tensor.copy_(before.get(name, tensor.new_zeros(())))
         return recorded
 
-    @torch.no_grad()
     def write_back(self) -> None:
-        for index, network in enumerate(self._networks):
-            for name, tensor in tensors_of(network).items():
-                tensor.copy_(self._state[name][index])
+        stacks.write_back(self._state, self._networks)
 
 
 class Solo(Group):
@@ -74,11 +72,11 @@ class Solo(Group):
     def tensors(self) -> dict[str, Tensor]:
         return tensors_of(self._live)
 
-    def outputs(self, inputs: Inputs) -> Tensor:
-        return call(self._runner, inputs)
+    def _stepper(self) -> replay.Step:
+        return partial(self._step_by_autograd, partial(call, self._runner))
 
     def advance(self, steps: range) -> Tensor:
-        with seeded(self.members[0].seed_for(f"dropout from {steps.start}"), self.task.device):
+        with self._own_draws(steps):
             if self.task.recipe.drop_dead_units:
                 self._drop_dead_units()
             return super().advance(steps)
@@ -121,8 +119,18 @@ def form_groups(
 ) -> list[Group]:
     """Stack the members where that works and is faster; otherwise leave each on its own."""
     most = 1 if task.recipe.drop_dead_units else stack_sizes.most_members(networks[0])
+    if specs := _shared_perceptron(networks, task):
+        size = 1 if any(spec.kind is nn.Dropout for spec in specs) else most
+        return [DenseStack(members[s], networks[s], task, specs) for s in spans(len(members), size)]
     trial = spread_rows(task.examples.inputs, task.batch_size)
     if min(most, len(members)) > 1 and (stacker := stacks.fastest_stacker(networks, trial)):
         size = stack_sizes.stack_size(networks[0], stacker, trial)
         return [Stacked(members[s], networks[s], task, stacker) for s in spans(len(members), size)]
     return [Solo(member, network, task) for member, network in zip(members, networks, strict=True)]
+
+
+def _shared_perceptron(networks: Sequence[nn.Module], task: Task) -> list[Spec] | None:
+    if task.recorder or task.recipe.drop_dead_units:  # a recorded step has no overhead to save
+        return None
+    first, *others = (perceptron_layers(network, task.examples.inputs) for network in networks)
+    return first if all(each == first for each in others) else None

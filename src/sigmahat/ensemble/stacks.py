@@ -36,6 +36,13 @@ def state_of(networks: Sequence[nn.Module]) -> State:
     return state
 
 
+@torch.no_grad()
+def write_back(state: State, networks: Sequence[nn.Module]) -> None:
+    for index, network in enumerate(networks):
+        for name, tensor in tensors_of(network).items():
+            tensor.copy_(state[name][index])
+
+
 def mapped(network: nn.Module) -> Forward:
     """By vmap, which suits most modules."""
     module = duplicate(network)

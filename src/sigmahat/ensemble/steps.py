@@ -4,7 +4,8 @@ Adam works element by element and the members' losses are summed, so nothing cou
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from sigmahat.core.examples import Examples, Inputs, spans
 from sigmahat.core.likelihoods import Likelihood
+from sigmahat.core.random_state import seeded
 from sigmahat.ensemble import replay
 from sigmahat.ensemble.gradients import MemberLosses, accumulate, fgsm_steps, penalise_and_clip
 from sigmahat.ensemble.members import BatchOrder, Member
@@ -68,8 +70,8 @@ class Group(ABC):
         """The weights and buffers that training changes, by name."""
 
     @abstractmethod
-    def outputs(self, inputs: Inputs) -> Tensor:
-        """Raw outputs for the members' batches, laid end to end."""
+    def _stepper(self) -> replay.Step:
+        """What takes one step on the current rows, at the current rate."""
 
     @abstractmethod
     def write_back(self) -> None:
@@ -90,21 +92,26 @@ class Group(ABC):
         squares = sum(w.detach().square().reshape(count, -1).sum(1) for w in self.weights())
         return self._total / len(steps) + self._l2 / 2 * squares
 
-    def _stepper(self) -> replay.Step:
-        return self._step
+    def _own_draws(self, steps: range) -> AbstractContextManager[None]:
+        """For a group of one, so that its dropout depends on nothing but the member."""
+        return seeded(self.members[0].seed_for(f"dropout from {steps.start}"), self.task.device)
 
-    def _step(self) -> None:
+    def _step_by_autograd(self, forward: Callable[[Inputs], Tensor]) -> None:
+        """`forward` gives the raw outputs for the members' batches, laid end to end."""
         task, weights = self.task, self.optimizer.param_groups[0]["params"]
         batch = task.examples[self._rows]
-        self._total += accumulate(self.outputs, self._losses, batch, task.epsilons)
+        self._total += accumulate(forward, self._losses, batch, task.epsilons)
         for weight in weights:
             if weight.grad is not None and weight.grad.is_sparse:  # the penalty moves every row
                 weight.grad = weight.grad.to_dense()
-        if not self._adam_decays:
-            penalise_and_clip(weights, self._l2, task.recipe.clip)
+        self._penalise(weights)
         self.optimizer.step()
         for weight in weights:
             weight.grad = None
+
+    def _penalise(self, weights: Sequence[Tensor]) -> None:
+        if not self._adam_decays:
+            penalise_and_clip(weights, self._l2, self.task.recipe.clip)
 
     def snapshot(self) -> dict[str, Tensor]:
         """All that `resume` needs to go on as if nothing had happened."""

@@ -1,10 +1,8 @@
 """MC dropout, as a baseline: any model, with dropout in front of its later dense layers."""
 
-from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from sigmahat.core.calls import is_scripted
 from sigmahat.core.network import duplicate, outputs_for
@@ -14,6 +12,7 @@ from sigmahat.core.storage import Stored
 from sigmahat.core.streamlining import streamlined
 from sigmahat.ensemble.ensemble import Ensemble
 from sigmahat.ensemble.fitting import Factory
+from sigmahat.ensemble.input_dropout import InputDropout
 from sigmahat.ensemble.mixture import mixture
 
 RATE, SAMPLES = 0.1, 20
@@ -46,11 +45,5 @@ def _hooked(model: nn.Module, always: bool) -> nn.Module:
         raise TypeError("MC dropout can't add its layers to a script. Leave out torch.jit.")
     owners = [layer for layer in model.modules() if list(layer.parameters(recurse=False))]
     for layer in [each for each in owners[1:] if isinstance(each, nn.Linear)] or owners[-1:]:
-        layer.register_forward_pre_hook(partial(_drop, always))
+        layer.register_forward_pre_hook(InputDropout(RATE, always))
     return model
-
-
-def _drop(always: bool, layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    if not (inputs and isinstance(inputs[0], Tensor) and inputs[0].is_floating_point()):
-        return None
-    return torch.dropout(inputs[0], RATE, always or layer.training), *inputs[1:]
