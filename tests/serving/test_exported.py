@@ -1,5 +1,10 @@
+import ast
 import json
+import os
 import shutil
+import sys
+import zipfile
+from base64 import b64encode
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +21,8 @@ from sigmahat.data.settings import Settings
 from sigmahat.models.sources import model_factory
 from sigmahat.serving.export import export as export_as
 from sigmahat.serving.exported import Exported, open_predictor
-from sigmahat.serving.folder import FORMAT_VERSION
+from sigmahat.serving.folder import FORMAT_VERSION, replacing
+from sigmahat.serving.mlflow_files import DEPENDENCIES, LIBRARY
 
 NEW = houses(40, seed=1)
 
@@ -209,15 +215,23 @@ def test_a_users_model_travels_with_its_predictor(tmp_path, monkeypatch):
         exported.predict(NEW)
 
 
-def test_mlflow_opens_the_folder(folder, tmp_path):
+@pytest.fixture
+def load_model(monkeypatch):
     from mlflow.pyfunc import load_model
 
+    monkeypatch.setattr(sys, "path", sys.path[:])  # which MLflow adds to
+    return load_model
+
+
+def test_mlflow_opens_the_folder(folder, load_model):
     new = NEW.assign(sold=NEW.sold.astype(str))
     pd.testing.assert_frame_equal(
         load_model(str(folder)).predict(new), open_predictor(folder).predict(new)
     )
     whole = new.dropna().astype({"living area": int}).drop(columns="id")
-    assert len(load_model(str(folder)).predict(whole)) == len(whole)
+    out = (model := load_model(str(folder))).predict(whole)
+    assert len(out) == len(whole)
+    assert model.metadata.get_output_schema().input_names() == list(out)
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
@@ -228,11 +242,89 @@ def test_a_predictor_exported_earlier_gives_what_it_gave(version):
     pd.testing.assert_frame_equal(out[expected.columns], expected)
 
 
-def test_mlflow_takes_images_as_bytes(tmp_path):
-    from mlflow.pyfunc import load_model
-
+def test_mlflow_takes_images_as_bytes(tmp_path, load_model):
     save_stripes(tmp_path / "stripes", 40, side=8)
     export(fitted(tmp_path / "stripes", "categorical")[0], tmp_path / "p")
     files = [(tmp_path / "stripes" / name / "0.png").read_bytes() for name in ("down", "across")]
-    out = load_model(str(tmp_path / "p")).predict(pd.DataFrame({"image": files}))
-    assert out.class_predicted.tolist() == ["down", "across"]
+    model = load_model(str(tmp_path / "p"))
+    for column in files, [b64encode(file).decode() for file in files]:
+        out = model.predict(pd.DataFrame({"image": column}))
+        assert out.class_predicted.tolist() == ["down", "across"]
+    assert len(model.predict(np.full((3, 1, 8, 8), 200))) == 3
+    with pytest.raises(ValueError, match="numeric array"):  # a client may not name files
+        model.predict(str(tmp_path / "stripes"))
+
+
+@pytest.fixture(scope="module")
+def on_arrays(tmp_path_factory):
+    path = tmp_path_factory.mktemp("arrays") / "data.npz"
+    x = np.random.default_rng(0).normal(size=(200, 3))
+    np.savez(path, x=x, y=x.sum(1))
+    return fitted(path, "gaussian")[0]
+
+
+def test_mlflow_takes_arrays_of_any_type(on_arrays, tmp_path, load_model):
+    export(on_arrays, tmp_path / "p")
+    model, x = load_model(str(tmp_path / "p")), np.arange(6).reshape(2, 3)
+    for each in x, x.astype(np.float32), x.astype(np.float64), pd.DataFrame(x):
+        np.testing.assert_allclose(model.predict(each).y_mean, on_arrays.predict(x).y_mean, 1e-5)
+
+
+def test_the_folder_carries_our_code_and_requires_what_that_imports(folder):
+    archive, seen, others = zipfile.ZipFile(folder / LIBRARY), ["sigmahat.serving.pyfunc"], set()
+    assert not any("/study/" in name or "/report/" in name for name in archive.namelist())
+    for module in seen:
+        for node in ast.parse(archive.read(module.replace(".", "/") + ".py")).body:
+            names = [a.name for a in node.names] if isinstance(node, ast.Import) else []
+            if isinstance(node, ast.ImportFrom):
+                is_folder = f"{node.module.replace('.', '/')}/__init__.py" in archive.namelist()
+                names = [
+                    f"{node.module}.{a.name}" if is_folder else node.module for a in node.names
+                ]
+            others |= {name.partition(".")[0] for name in names}
+            seen += {name for name in names if name.startswith("sigmahat.")} - set(seen)
+    assert others - sys.stdlib_module_names - {"sigmahat"} | {"mlflow"} == set(DEPENDENCIES)
+    required = (folder / "requirements.txt").read_text()
+    assert {line.split("==")[0] for line in required.split()} == set(DEPENDENCIES.values())
+    assert "+" not in required
+
+
+def test_the_requirements_may_be_mended(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    (copy / "requirements.txt").write_text("torch")
+    open_predictor(copy)
+    manifest = json.loads((copy / "sigmahat.json").read_text())
+    manifest["files"]["requirements.txt"] = "as format 1 had it"
+    (copy / "sigmahat.json").write_text(json.dumps(manifest))
+    open_predictor(copy)
+
+
+def test_exports_are_the_same_each_time_and_follow_the_umask(on_arrays, folder, tmp_path):
+    one, two, before = tmp_path / "one", tmp_path / "two", os.umask(0o027)
+    try:
+        assert export(on_arrays, one) == []
+        export(on_arrays, two, twins=[f / "predictor.npz" for f in (tmp_path, folder, one)])
+    finally:
+        os.umask(before)
+    assert (one / "predictor.npz").samefile(two / "predictor.npz")
+    for file in filter(Path.is_file, one.rglob("*")):
+        assert file.read_bytes() == (two / file.relative_to(one)).read_bytes()
+        assert file.stat().st_mode & 0o777 == 0o640
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere it takes two renames")
+def test_there_is_no_moment_without_a_folder(tmp_path, monkeypatch):
+    (tmp_path / "p" / "old").mkdir(parents=True)
+    monkeypatch.delattr(Path, "rename")
+    with replacing(tmp_path / "p") as scratch:
+        (scratch / "new").touch()
+    assert [path.name for path in tmp_path.rglob("*")] == ["p", "new"]
+
+
+def test_a_studys_results_stand_for_its_recommended_predictor(folder, predict, tmp_path):
+    other = shutil.copytree(folder, tmp_path / "houses/predictors/delta")
+    with pytest.raises(SystemExit, match=r"Choose one: houses/predictors/delta\."):
+        predict(NEW.to_csv(), predictor="houses")
+    other.rename(other.with_name("recommended"))
+    assert "Method: My method." in predict(NEW.to_csv(), predictor="houses")
+    assert open_predictor("houses").method == "mine"

@@ -31,19 +31,22 @@ class Importer(UserFinder):
     """For `sys.meta_path`."""
 
     only: frozenset[str] | None = None
-    """Top-level names to answer for, even if an installed package has one. All by default."""
+    """For a copy: its top-level names, which win even over installed packages."""
+
+    def is_for(self, name: str) -> bool:
+        return self.only is None or name.startswith(ALIAS) or name.partition(".")[0] in self.only
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if self.only is None:
-            spec = super().find_spec(name, path, target)
-        elif name.partition(".")[0] in self.only:
+        if not self.is_for(name):
+            return None
+        if is_copy := self.only is not None:
             spec = self.find_in(name, self.roots if path is None else path)
         else:
-            return None
+            spec = super().find_spec(name, path, target)
         is_source = spec and type(spec.loader) is SourceFileLoader
-        if spec and spec.origin and is_source and (self.only or is_users(spec.origin)):
+        if spec and spec.origin and is_source and (is_copy or is_users(spec.origin)):
             spec.loader = SourceOnly(name, spec.origin)
         return spec
 
@@ -54,16 +57,16 @@ def load_function(file: Path, name: str) -> Callable[..., Any]:
     importer = Importer(where.roots)
     _take_out(_was_run_here)  # they may have been edited since, or be another folder's
     sys.meta_path[:] = [importer, *(each for each in sys.meta_path if each != importer)]
-    return function_at(where, name)
+    return function_at(where, name, importer)
 
 
-def function_at(where: Whereabouts, name: str) -> Callable[..., Any]:
-    """An `Importer` must be in force."""
+def function_at(where: Whereabouts, name: str, importer: Importer) -> Callable[..., Any]:
+    """The importer must be in force."""
     PathFinder.invalidate_caches()
     if (package := where.package) is None:
         module = _run_under_alias(where.file)
     else:
-        top = "." not in package.name and Importer(where.roots).find_spec(package.name)
+        top = "." not in package.name and importer.find_spec(package.name)
         is_taken = not top or str(package) not in (top.submodule_search_locations or ())
         parent = _run_under_alias(package).__name__ if is_taken else package.name
         parts = where.file.relative_to(package).with_suffix("").parts
@@ -80,7 +83,7 @@ def importing_apart(importer: Importer, modules: dict[str, Any]) -> Iterator[Non
 
     def is_concerned(name: str, module: Any) -> bool:
         if importer.only is not None:
-            return name.startswith(ALIAS) or name.partition(".")[0] in importer.only
+            return importer.is_for(name)
         return name != "__main__" and is_users_module(getattr(module, "__spec__", None))
 
     path, earlier = sys.path[:], [each for each in sys.meta_path if isinstance(each, Importer)]
@@ -88,15 +91,17 @@ def importing_apart(importer: Importer, modules: dict[str, Any]) -> Iterator[Non
     def put_first(importers: list[Importer]) -> None:
         sys.meta_path[:] = [*importers, *(f for f in sys.meta_path if not isinstance(f, Importer))]
 
-    others = _take_out(is_concerned)
+    others, wrote_none = _take_out(is_concerned), sys.dont_write_bytecode
     try:
+        sys.dont_write_bytecode = True  # for files that are imported by path, past any finder
         put_first([importer] if importer.only is None else [importer, *earlier])
         sys.modules.update(modules)
         yield
     finally:
         modules.update(_take_out(is_concerned))
         sys.modules.update(others)
-        sys.path[:] = path
+        sys.path[:] = path + [new for new in sys.path if new not in path and not is_users(new)]
+        sys.dont_write_bytecode = wrote_none
         put_first(earlier)
 
 

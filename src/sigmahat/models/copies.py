@@ -26,9 +26,12 @@ class Original:
 
     def __init__(self, file: Path, name: str, use: Use, watched: Sequence[Path]) -> None:
         self._where, self._name = Whereabouts.of(file), name
-        with recording_needs(self._where.roots) as needs:
-            use(function_at(self._where, name))
-        self._modules, self.data = needs.modules, needs.data(watched)
+        importer = Importer(self._where.roots)
+        with recording_needs(importer) as needs:
+            use(function_at(self._where, name, importer))
+        self.data = needs.data(watched)
+        self._files = [*needs.modules, *self.data]
+        self._imported = {f: n for f, n in needs.modules.items() if not n.startswith(ALIAS)}
         keyed = user_files(file)
         unkeyed = [*self.data, *(each for each in needs.modules if each.resolve() not in keyed)]
         if unwatched := [each for each in unkeyed if not is_among(each, watched)]:
@@ -41,7 +44,7 @@ class Original:
     def copy_to(self, folder: Path) -> tuple[str, dict[str, Any]]:
         """The copy's source and layout, for `Copy`. Files keep their places relative to each
         other, and to the working folder if any is read, so that relative paths still hold."""
-        where, files, roots = self._where, [*self._modules, *self.data], self._roots_used()
+        where, files, roots = self._where, self._files, self._roots_used()
         working = Path.cwd() if self.data else None
         package = [where.package.parent] if where.package else []
         folders = [*(file.parent for file in files), *roots, *package, working or where.file.parent]
@@ -58,6 +61,7 @@ class Original:
             (folder / inside(working) / ".keep").touch()  # MLflow and git drop empty folders
         return f"{inside(where.file)}:{self._name}", {
             "files": sorted(map(inside, files)),
+            "modules": sorted({name.partition(".")[0] for name in self._imported.values()}),
             "roots": list(map(inside, roots)),
             "package": where.package and inside(where.package),
             "working_folder": working and inside(working),
@@ -66,13 +70,14 @@ class Original:
     def _roots_used(self) -> list[Path]:
         used = [
             file.parents[name.count(".") + (file.stem == "__init__")]
-            for file, name in self._modules.items()
-            if not name.startswith(ALIAS)
+            for file, name in self._imported.items()
         ]
         return list(dict.fromkeys([*(root for root in self._where.roots if root in used), *used]))
 
 
 class Copy:
+    """Opens what `Original.copy_to` wrote. An empty layout is that of one flat folder."""
+
     def __init__(self, folder: Path, source: str, layout: Mapping[str, Any]) -> None:
         folder, (file, _, self._name) = folder.resolve(), source.rpartition(":")
         package, working = (
@@ -81,13 +86,12 @@ class Copy:
         roots = tuple(folder / root for root in layout.get("roots", ["."]))
         self._where = Whereabouts(folder / file, package, roots)
         self._working = working
-        tops = {file.relative_to(root).parts[0] for root in roots for file in root.rglob("*.py")}
-        names = {top.removesuffix(".py") for top in tops} - sys.stdlib_module_names
+        names = layout.get("modules", [path.stem for path in folder.glob("*")])
         self._importer = Importer(roots, frozenset(names))
         self._modules: dict[str, Any] = {}
 
     def function(self) -> Callable[..., Any]:
-        return function_at(self._where, self._name)
+        return function_at(self._where, self._name, self._importer)
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
@@ -102,7 +106,7 @@ class Copy:
 def confined_to(folder: Path) -> Iterator[None]:
     """As on another machine: the block may use none of the user's files but those in `folder`."""
     folder = folder.resolve()
-    with tempfile.TemporaryDirectory() as empty, recording_needs(()) as needs:
+    with tempfile.TemporaryDirectory() as empty, recording_needs(Importer(())) as needs:
         sys.path[:] = [entry for entry in sys.path if not is_users(entry)]
         with chdir(empty):
             yield

@@ -55,11 +55,11 @@ _recording: list[Needs] = []
 
 
 @contextmanager
-def recording_needs(roots: tuple[Path, ...]) -> Iterator[Needs]:
-    """Within the block, the user's modules are imported afresh, from `roots` or `sys.path`."""
+def recording_needs(importer: Importer) -> Iterator[Needs]:
+    """Within the block, the user's modules are imported afresh."""
     _listen()
     is_profiled = sys.getprofile() is not None  # and a profiler could not be put back
-    with importing_apart(Importer(roots), {}):
+    with importing_apart(importer, {}):
         _recording.append(Needs())
         try:
             if not is_profiled:

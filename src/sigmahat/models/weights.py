@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from sigmahat.core.states import as_array, from_array
+from sigmahat.core.states import as_array, described, from_array
 
 _REMEDY = "Save them with torch.save(model.state_dict(), path)."
 _EXTRA_STATE = "sigmahat.extra_state"
@@ -113,5 +113,6 @@ def _read_checkpoint(path: Path) -> dict[str, Any]:
     return {
         str(name): value
         for name, value in saved.items()
-        if torch.is_tensor(value) or str(name).endswith("_extra_state")
+        if torch.is_tensor(value)
+        or (str(name).endswith("_extra_state") and _Inert.__name__ not in described(value))
     }

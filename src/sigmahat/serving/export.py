@@ -109,8 +109,9 @@ def _check(
         with confined_to(scratch) if has_user_code else nullcontext():
             found = _seeded_prediction(open_predictor(scratch), sample)
     except Exception as error:
+        remedy = f" {PATHS_REMEDY}" if has_user_code else ""
         raise ValueError(
-            f"{folder} was not written, as it would not open elsewhere. {error}. {PATHS_REMEDY}"
+            f"{folder} was not written, as it would not open elsewhere. {error}.{remedy}"
         ) from error
     wanted, got = (
         torch.stack([p.mean, p.epistemic_std, p.aleatoric_std]).double().numpy()

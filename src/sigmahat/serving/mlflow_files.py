@@ -9,13 +9,12 @@ from collections.abc import Iterable
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 import yaml
 
 from sigmahat.data.encoder import Encoder
-from sigmahat.data.user_code import imports
+from sigmahat.data.user_code import UserFinder, imports, is_users_module
 from sigmahat.serving import folder as layout
 
 LIBRARY = "code/sigmahat.zip"
@@ -69,7 +68,7 @@ def _signature(encoder: Encoder, output: pd.DataFrame) -> dict[str, str | None]:
         for column in encoder.columns
         if column.is_input or column.kind == "identifier"
     ]
-    outputs: list[Any] = [
+    outputs = [
         {"type": "double" if kind.kind == "f" else "string", "name": name, "required": True}
         for name, kind in output.dtypes.items()
     ]
@@ -81,14 +80,13 @@ def _signature(encoder: Encoder, output: pd.DataFrame) -> dict[str, str | None]:
 
 def _distributions_imported_by(code: list[Path]) -> Iterable[str]:
     names = {parts[0] for file in code for level, parts in imports(file) if not level}
-    own = {part for file in code for part in file.with_suffix("").parts}
     names -= {*sys.stdlib_module_names, *DEPENDENCIES, "sigmahat"}
-    if all(name in own and name not in sys.modules for name in names):
-        return ()
-    return (each for name in names for each in _providers().get(name, ()))
+    specs = filter(None, map(UserFinder(()).find_spec, names))
+    installed = (spec.name for spec in specs if not is_users_module(spec))
+    return (each for name in installed for each in _providers().get(name, ()))
 
 
-_providers = cache(metadata.packages_distributions)
+_providers = cache(metadata.packages_distributions)  # slow, so asked only when needed
 
 
 @cache
