@@ -20,3 +20,5 @@ delta:
 ensemble:
   members: 10
   fgsm: 0.4
+compute:
+  fits_gb: 0

@@ -19,3 +19,4 @@ delta:
   ranks: [5, 10, 25, 50, 100, 200, 300]
 compute:
   delta_pack_size: 8
+  fits_gb: 0  # they take a second each to make again, and 12 MB to keep

@@ -4,6 +4,8 @@ scheduler: greedy
 # Every write is atomic and every result is keyed by its settings, so an interrupted job can rerun.
 rerun-incomplete: true
 # Paths hold the keys of settings and code, so Snakemake need not watch those too.
-rerun-triggers: [mtime]
+rerun-triggers: [mtime, input]
 # Snakemake's lock would outlive a killed run, so the workflow takes its own.
 nolock: true
+# Progress and the finding on the terminal. The full log is in .snakemake/log.
+logger: sigmahat

@@ -17,5 +17,6 @@ latency-wait: 60
 # As in the default profile, which this one replaces.
 scheduler: greedy
 rerun-incomplete: true
-rerun-triggers: [mtime]
+rerun-triggers: [mtime, input]
 nolock: true
+logger: sigmahat

@@ -94,7 +94,7 @@ def _add_reading_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _init(name: str | None = None, likelihood: str | None = None, **data: Any) -> None:
-    from sigmahat.pipeline.starter import start_study  # not needed for --help
+    from sigmahat.study.config.starter import start_study  # not needed for --help
 
     start_study(data, name, likelihood)
 
@@ -116,7 +116,7 @@ def snakefile() -> Path:
 
 
 def _serve_ui(port: int) -> NoReturn:
-    from sigmahat.pipeline import store
+    from sigmahat.study.tracking import local_store as store
 
     if not store.DATABASE.exists():
         sys.exit(

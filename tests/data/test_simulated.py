@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from sigmahat.data.catalogue import SIMULATED
+from sigmahat.core import storage
 from sigmahat.data.readers import read_splits
 from sigmahat.data.simulated import SIMULATIONS
 from sigmahat.data.splits import Splits
@@ -36,7 +37,7 @@ def test_a_repeat_draws_new_training_rows_for_the_same_test_rows(name):
 
 
 def test_class_probabilities_are_true_and_survive_saving(tmp_path):
-    read_splits("simulated-classes").save(tmp_path / "data.npz", {})
+    storage.write(tmp_path / "data.npz", *read_splits("simulated-classes").stored())
     splits = Splits.load(tmp_path / "data.npz")
     right = splits.truth.argmax(1) == splits.y_test
     assert right.mean() == pytest.approx(splits.truth.max(1).mean(), abs=0.04)

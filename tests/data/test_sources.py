@@ -10,7 +10,7 @@ from sigmahat.data.images import read_pixels
 from sigmahat.data.partition import partition
 from sigmahat.data.readers import read_splits
 from sigmahat.data.settings import Settings
-from sigmahat.pipeline.data_config import Data
+from sigmahat.study.config.data import Data
 
 
 @given(st.lists(st.integers(1, 60), min_size=2, max_size=6), st.integers(-5, 5))

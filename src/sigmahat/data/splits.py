@@ -73,10 +73,9 @@ class Splits:
         kind = np.int64 if targets.ndim == 1 else np.float32
         return self.encoder.divided(inputs), targets.astype(kind)
 
-    def save(self, path: Path, header: Mapping[str, Any]) -> None:
+    def stored(self) -> storage.Stored:
         arrays = {k: v for k, v in vars(self).items() if isinstance(v, np.ndarray)}
-        own = {"encoder": self.encoder.to_json(), "notes": self.notes}
-        storage.write(path, {**header, **own}, arrays)
+        return storage.Stored({"encoder": self.encoder.to_json(), "notes": self.notes}, arrays)
 
     @classmethod
     def load(cls, path: Path) -> "Splits":

@@ -84,3 +84,11 @@ def _render(
         figures={name: base64.b64encode(png).decode() for name, png in figures.items()},
         **parts,
     )
+
+
+def page(summary, figures):
+    return ""
+
+
+def finding_text(summary):
+    return "finding"

@@ -4,6 +4,7 @@ import pandas as pd
 
 from sigmahat.report.finding import RIGHT_SIZE, Finding
 from sigmahat.report.labels import LABELS
+from sigmahat.report.summary import Summary
 
 NEGLIGIBLE_NLL = 0.02
 LEAST_R2 = 0.5
@@ -103,3 +104,7 @@ def benchmark_finding(quality: pd.DataFrame, truth: pd.DataFrame | None) -> Find
             f"times its size, with R² = {best.r2:.2f}."
         )
     return Finding(headline, details)
+
+
+def recommended(summary: Summary) -> str:
+    return next(name for name, facts in summary.facts["methods"].items() if facts["exportable"])

@@ -1,5 +1,8 @@
 """The summary tables, with the paper's figures beside ours where it has them."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import pandas as pd
 
 from sigmahat.report.paper import STATISTICS, UCI, Paper
@@ -65,6 +68,13 @@ def complete_timing(timing: pd.DataFrame, paper: Paper | None) -> pd.DataFrame:
         published["speed_up"] = pd.Series({"bootstrap": 1.0, "delta_opg": paper.speed_up})
         timing = timing.join(published.add_prefix("paper_"), on="method")
     return timing
+
+
+def mean_scores(scores: Sequence[Sequence[Any]], methods: Sequence[str]) -> pd.DataFrame:
+    """Over the repetitions. `scores` are rows of method, repetition, metric and value."""
+    each = pd.DataFrame(scores, columns=["method", "repetition", "metric", "value"])
+    means = each.groupby(["method", "metric"], sort=False).value.mean().reset_index()
+    return means.sort_values("method", key=lambda names: names.map(methods.index), kind="stable")
 
 
 def summarise_trials(trials: pd.DataFrame) -> pd.DataFrame:

@@ -1,1 +1,0 @@
-"""The study as a workflow: its settings, its stages and their tracking."""

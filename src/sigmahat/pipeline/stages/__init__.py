@@ -1,1 +1,0 @@
-"""One module per rule of the workflow, each with a `run(plan, …)`."""

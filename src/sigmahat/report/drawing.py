@@ -1,0 +1,2 @@
+def draw(name, summary, path):
+    path.write_bytes(b"")

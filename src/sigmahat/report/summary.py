@@ -1,0 +1,33 @@
+"""The one set of numbers that a study's report, figures, predictors and MLflow runs come from."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from sigmahat.core import storage
+from sigmahat.report.tables import as_csv
+from sigmahat.serving.folder import replacing
+
+_FACTS = "facts.npz"
+
+
+@dataclass(frozen=True, eq=False)
+class Summary:
+    facts: dict[str, Any]
+    """Settings, sizes and names, as JSON."""
+    tables: dict[str, pd.DataFrame]
+    arrays: dict[str, storage.Array]
+    """What figures show of single inputs."""
+
+    def save(self, folder: Path) -> None:
+        with replacing(folder) as scratch:
+            for name, table in self.tables.items():
+                (scratch / f"{name}.csv").write_text(as_csv(table), encoding="utf-8")
+            storage.write(scratch / _FACTS, self.facts, self.arrays)
+
+    @classmethod
+    def load(cls, folder: Path) -> "Summary":
+        facts, arrays = storage.read(folder / _FACTS)
+        return cls(facts, {path.stem: pd.read_csv(path) for path in folder.glob("*.csv")}, arrays)

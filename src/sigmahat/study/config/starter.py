@@ -1,0 +1,107 @@
+"""`sigmahat init`: look at a user's data, and write a config that suits it."""
+
+import math
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from sigmahat.data.catalogue import NAMED, REGRESSION
+from sigmahat.data.sources import source_kind, source_path
+from sigmahat.data.survey import Survey, survey
+from sigmahat.models.sizing import sized_model
+from sigmahat.study.config.data import Data
+from sigmahat.study.config.study import parse_study
+
+_CONFIG = """\
+# Run this study from this folder: {command}
+name: {name}
+data:  # other settings: drop, identifier, categorical, missing, test, group, time
+{data}
+likelihood: {likelihood}  # classes: categorical, bernoulli; numbers: heteroscedastic, gaussian
+model: {model}  # or FILE.py:FUNCTION
+training:
+  l2: {l2}  # λ, the weight penalty; auto cross-validates it
+  steps: {steps}
+  batch_size: {batch_size}
+  learning_rate: {learning_rate}
+  clip: 1.0
+delta: {{estimators: [refit], repetitions: 1, max_rank: {max_rank}}}
+ensemble: {ensemble}
+bootstrap: {bootstrap}  # kinds: [drwi] trains one, and kinds: [] does not
+quality: {{level: 0.9, unfamiliar: none, dropout: false}}  # level: of intervals and class sets
+"""
+
+
+def start_study(data: dict[str, Any], name: str | None, likelihood: str | None) -> None:
+    """`data` is the config's section."""
+    name = name or _name_after(data["source"])
+    file = Path(f"{name}.yaml")
+    if file.exists() or file.is_symlink():
+        raise FileExistsError(f"{file} already exists. Delete it, or choose another --name.")
+    found = _survey(data, name, likelihood)
+    command = f"sigmahat run --cores all --configfile {shlex.quote(str(file))}"
+    text = _CONFIG.format(
+        command=command,
+        name=_yaml(name),
+        data="\n".join(f"  {key}: {_yaml(value)}" for key, value in data.items()),
+        likelihood=found.likelihood,
+        **_sizes(found),
+    )
+    with file.open("x", encoding="utf-8") as config:
+        config.write(text)
+    print(f"{found}\n\nWrote {file}. Next: {command}")
+
+
+def _survey(data: dict[str, Any], name: str, likelihood: str | None) -> Survey:
+    """After the same checks as a run makes."""
+    source = data["source"]
+    if source_kind(source) == "table" and "target" not in data:
+        return survey(source, Data.model_validate(data).settings)  # which lists the columns
+    guess = likelihood or ("heteroscedastic" if source in REGRESSION else "categorical")
+    study = parse_study({"name": name, "data": data, "likelihood": guess})
+    return survey(source, study.data.settings, guess if source in NAMED else likelihood)
+
+
+def _sizes(found: Survey) -> dict[str, Any]:
+    """A study that takes minutes on a laptop: the dearer a network, the fewer are trained."""
+    rows, shape = len(found.splits.y_train), found.splits.input_shape
+    model, wide = sized_model(shape, rows), math.prod(shape) > 200
+    convolves = model["source"] == "lenet"
+    cheap = rows <= 20_000 and not convolves
+    steps = (
+        min(max(rows / 5, 500), 3000) if convolves else min(max(30 * math.sqrt(rows), 2000), 10_000)
+    )
+    ensemble: dict[str, Any] = {"members": 3 if convolves else 5}
+    if cheap and not wide and found.likelihood == "heteroscedastic":
+        ensemble["tuned"] = True
+    if not cheap:  # it takes a Delta fit for each member
+        ensemble["hybrid"] = False
+    fixed_l2 = float(f"{max(2 / rows, 0.001 if convolves else 1e-5):.1g}")
+    sizes = {
+        "model": model,
+        "l2": "auto" if cheap and rows >= 10 else fixed_l2,
+        "steps": 100 * round(steps / 100),
+        "batch_size": min(rows, 100 if rows < 100_000 else 500),
+        "learning_rate": 0.003 if wide else 0.01,
+        "max_rank": 600 if cheap else 300,  # a table's many categories each take an eigenpair
+        "ensemble": ensemble,
+        "bootstrap": {"replicates": 20 if cheap else 10, "kinds": [] if convolves else ["drwi"]},
+    }
+    return {name: _yaml(value) for name, value in sizes.items()}
+
+
+def _name_after(source: str) -> str:
+    words = re.findall(r"\w+", source_path(source).resolve().stem)
+    return "-".join(words)[:80].strip("-") or "study"
+
+
+def _yaml(value: Any) -> str:
+    """On one line, and quoted wherever YAML would read it as something else."""
+    style = '"' if isinstance(value, str) and not value.isprintable() else None
+    options: dict[str, Any] = {"allow_unicode": True, "sort_keys": False, "width": math.inf}
+    return yaml.safe_dump([value], default_flow_style=True, default_style=style, **options).strip()[
+        1:-1
+    ]

@@ -1,0 +1,119 @@
+"""What each job depends on besides its input files: settings, code, and the user's own files.
+
+A job's key digests all that and the paths of its inputs, and is part of its outputs' paths. A stale
+result therefore has another path: it is never used, and never overwritten.
+"""
+
+import hashlib
+import inspect
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from sigmahat.data.catalogue import NAMED
+from sigmahat.data.checksums import checksums
+from sigmahat.data.sources import READERS, source_kind
+from sigmahat.data.user_code import user_files
+from sigmahat.models.sources import BUILT_IN, locate
+from sigmahat.study.code_keys import PACKAGE, code_key
+from sigmahat.study.config.sections import IDLE
+from sigmahat.study.config.study import Study
+from sigmahat.study.method import Method
+from sigmahat.study.population import Population
+from sigmahat.study.splits import Split
+from sigmahat.study.tracking import local_store
+
+THE_DATA, OUR_CODE = "the data", "sigmahat's code"
+# An ensemble imports the Delta method only for networks that were trained elsewhere.
+_NOT_FOR_TRAINING = ("ensemble/wrapped_noise.py", "study/method.py")
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def fingerprint(stage: str, split: Split, wildcards: Mapping[str, str]) -> str:
+    study, level = split.study, split.study.quality.level
+    method = split.methods.get(wildcards.get("method", ""))
+    if stage == "prepare":
+        return digest(data_digest(split), _reader_code(study))
+    if stage in ("tune", "train"):
+        return digest(provenance(split, split.populations.get(wildcards.get("population", ""))))
+    if method:
+        fit = [method.name, method.members, method.fit_settings]
+        ranks = {"predict": method.ranks, "probe": [method.ranks[-1:], study.timing.rank]}
+        return digest(
+            fit, ranks.get(stage), sorted(method.chosen), _model(study), _code(stage, method)
+        )
+    if stage == "export":
+        exported = split.exported.get(wildcards["predictor"])
+        methods = [exported] if exported else list(split.methods.values())
+        choices = [[m.chosen[0], m.members, m.ranks[-1:]] for m in methods]
+        return digest(choices, level, _model(study), _code(stage, *methods))
+    if stage in ("draw", "report"):
+        pages = [page.read_text("utf-8") for page in sorted(PACKAGE.glob("report/*.html"))]
+        return digest(pages * (stage == "report"), code_key([_file(stage)], wording=True))
+    if stage == "summarise":
+        labels = [[m.variants, [p.label for p in m.populations]] for m in split.methods.values()]
+        settings = study.model_dump(mode="json", exclude=IDLE)
+        return digest(settings, labels, _code(stage, *split.methods.values()))
+    if stage == "track":
+        return digest(local_store.place(), study.tracking.experiment)
+    own = {
+        "fetch_unfamiliar": [study.unfamiliar],
+        "reduce": [study.bootstrap.sizes, _model(study)],
+        "score": [level],
+    }
+    return digest(own[stage], _code(stage))
+
+
+def provenance(split: Split, population: Population | None) -> dict[str, str]:
+    """All but the data that decides a population's networks, or else λ, by the names users see."""
+    study, own = split.study, population or Population("", 0)
+    files = [_file("train" if population else "tune")]
+    files += [Path(inspect.getfile(own.train))] if own.train else []
+    files += [locate(study.model.source)[0]] if study.model.source in BUILT_IN else []
+    code = code_key(files, () if study.model.weights else _NOT_FOR_TRAINING)
+    recipe = None if own.own_recipe else dict(study.training)
+    return {
+        "the model": digest(_model(study)),
+        "the training settings": digest(split.seed, recipe, dict(own.options)),
+        OUR_CODE: digest(code, _reader_code(study)),
+    }
+
+
+def _file(stage: str) -> Path:
+    return PACKAGE / "study" / "stages" / f"{stage}.py"
+
+
+def _code(stage: str, *methods: Method) -> str:
+    return code_key([_file(stage), *(Path(inspect.getfile(type(m))) for m in methods)])
+
+
+def data_digest(split: Split) -> str:
+    """Changes with the files' contents, but not with their names."""
+    study, data = split.study, split.study.data
+    contents = [checksums(str(file)) for file in data.files]
+    if data.source in NAMED:
+        contents.append([data.source, *checksums(data.source)])
+    elif source_kind(data.source) == "function":
+        contents[0] = [code_key(user_files(data.files[0])), data.source.rpartition(":")[2]]
+    settings = data.model_dump(exclude={"source", "test", "watch"}, exclude_defaults=True)
+    choices = study.likelihood, study.seed, split.repeat, split.withholds_classes
+    return digest(contents, settings, choices)
+
+
+def _reader_code(study: Study) -> str:
+    """Editing one reader retrains only the studies that use it."""
+    used = READERS[source_kind(study.data.source)]
+    others = [f"data/{reader}" for reader in READERS.values() if reader != used]
+    return code_key([_file("prepare")], others) + code_key([PACKAGE / "data" / used])
+
+
+def _model(study: Study) -> list[Any]:
+    model = study.model
+    file, function = locate(model.source)
+    code = None if model.source in BUILT_IN else code_key(user_files(file))
+    contents = [checksums(each) for each in (model.weights, *model.watch) if each]
+    return [function, code, contents, model.options, model.variance]

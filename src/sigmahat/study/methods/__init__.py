@@ -1,0 +1,1 @@
+"""A file for each method. A study finds them here by itself."""

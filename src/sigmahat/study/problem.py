@@ -1,0 +1,97 @@
+"""One split's data, model and λ on a device: all that the stages which run networks start from."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from sigmahat.core import storage
+from sigmahat.core.examples import Examples
+from sigmahat.core.likelihoods import Likelihood, make_likelihood
+from sigmahat.core.prediction import Prediction
+from sigmahat.data.splits import Splits
+from sigmahat.ensemble.ensemble import Ensemble
+from sigmahat.models.sources import model_factory
+from sigmahat.study.config.study import Study
+from sigmahat.study.devices import claimed_device
+from sigmahat.study.population import members
+
+
+@dataclass(eq=False)
+class LearningProblem:
+    study: Study
+    data: Splits
+    device: torch.device
+    l2: float | None = None
+    """None where it is not known: before it is chosen, or for weights from elsewhere."""
+
+    @cached_property
+    def train(self) -> Examples:
+        return self._examples("train")
+
+    @cached_property
+    def calibration(self) -> Examples:
+        return self._examples("calibration")
+
+    @cached_property
+    def test(self) -> Examples:
+        return self._examples("test")
+
+    def _examples(self, part: str) -> Examples:
+        return Examples(*map(torch.from_numpy, self.data.scaled(part)))
+
+    @property
+    def likelihood(self) -> Likelihood:
+        return make_likelihood(self.study.likelihood, variance=self.study.model.variance)
+
+    @property
+    def architecture(self) -> tuple[str, dict[str, Any], tuple[int, ...], int]:
+        model, outputs = self.study.model, self.data.outputs(self.study.likelihood)
+        return model.source, model.options, self.data.input_shape, outputs
+
+    @property
+    def watched(self) -> list[Path]:
+        return [Path(name) for name in (*self.study.model.watch, *self.study.data.watch)]
+
+    @cached_property
+    def _factory(self) -> Any:
+        return model_factory(*self.architecture)
+
+    def make_model(self) -> nn.Module:
+        model = self._factory()
+        return model.to(self.device) if isinstance(model, nn.Module) else model
+
+    def networks(self, packs: Sequence[Path], numbers: range) -> Ensemble:
+        """These members of a population, from the `packs` that `train` declares."""
+        held = [path for path in packs if set(members(path.parent.name)) & set(numbers)]
+        stored = (storage.read(path.with_name(storage.PREDICTOR_FILE)) for path in held)
+        joined = Ensemble.joined([Ensemble.restore(each, self.make_model) for each in stored])
+        first = numbers.start - members(held[0].parent.name).start
+        return joined[first : first + len(numbers)].with_noise_from(self.train)
+
+    def in_own_units(self, p: Prediction) -> Prediction:
+        """From standardised targets to the user's, in float64."""
+        scale, mean = self.data.encoder.target_scale, self.data.encoder.target_mean
+        return p.rescaled(torch.from_numpy(scale), torch.from_numpy(mean))
+
+    def scores(self, p: Prediction) -> dict[str, float]:
+        """Of a prediction for the test set, in the targets' own units."""
+        from sigmahat.evaluate.metrics import scores
+
+        targets = self.test.targets
+        if not self.study.classifies:
+            own = torch.from_numpy(self.data.encoder.in_own_units(targets.numpy()))
+            p, targets = self.in_own_units(p), own
+        return scores(p, targets, self.likelihood)
+
+
+@contextmanager
+def on_a_device(study: Study, data: Path, tuned: Path | None = None) -> Iterator[LearningProblem]:
+    l2 = storage.read_header(tuned)["l2"] if tuned else study.training.l2
+    with claimed_device(study.compute) as device:
+        yield LearningProblem(study, Splits.load(data), device, None if l2 == "auto" else l2)

@@ -1,0 +1,62 @@
+"""Write a method's predictor as a folder that needs nothing else from the study."""
+
+import os
+from pathlib import Path
+
+from sigmahat.core import storage
+from sigmahat.delta.delta import Delta
+from sigmahat.evaluate.calibration import Calibrated, Calibration, rows_needed
+from sigmahat.report.summary import Summary
+from sigmahat.serving.export import export
+from sigmahat.serving.exported import Exported
+from sigmahat.serving.folder import MANIFEST
+from sigmahat.study.fits import fit_file, fitted
+from sigmahat.study.job import Job
+from sigmahat.study.problem import on_a_device
+
+
+def run(
+    job: Job,
+    data: Path,
+    tuned: Path | None,
+    networks: list[Path],
+    fits: list[Path],
+    summary: Path | None,
+    receipt: Path,
+) -> None:
+    """The folder is no declared output, since Snakemake deletes those before a job starts."""
+    folder, level = (
+        job.study.folder / "predictors" / job.wildcards["predictor"],
+        job.study.quality.level,
+    )
+    if summary:
+        variant = Summary.load(summary).facts["recommended"]
+    else:
+        variant = job.split.exported[folder.name].chosen[0]
+    method = job.split.variants[variant]
+    record = next((path for path in fits if path.stem == method.name), None)
+    with on_a_device(job.study, data, tuned) as problem:
+        predictor = method.using(fitted(method, problem, networks, record), variant)
+        predictor = predictor.alone() if isinstance(predictor, Delta) else predictor
+        if len(problem.calibration) >= rows_needed(level):
+            p, held_out = predictor.predict(problem.calibration.inputs), problem.calibration
+            calibration = Calibration.fit(p, held_out.targets, predictor.likelihood, level)
+            predictor = Calibrated(predictor, calibration)
+        source, options, _, outputs = problem.architecture
+        model = {"source": source, "options": options, "outputs": outputs}
+        job.confirm()
+        for earlier in receipt.parent.iterdir():
+            earlier.unlink()
+        copied = export(
+            Exported(predictor, problem.data.encoder, model),
+            folder,
+            method=variant,
+            label=method.variants[variant].label,
+            sample=problem.data.encoder.divided(problem.data.x_test[:8]),
+            watched=problem.watched,
+            twins=[*map(fit_file, fits), *folder.parent.glob(f"*/{storage.PREDICTOR_FILE}")],
+        )
+    job.confirm()
+    if copied and summary:
+        job.tell(f"Each predictor holds a copy of {', '.join(copied)}.")
+    receipt.symlink_to(os.path.relpath((folder / MANIFEST).resolve(), receipt.parent.resolve()))

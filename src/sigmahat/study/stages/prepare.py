@@ -1,0 +1,36 @@
+"""Read a split's data once, downloading them if need be, for all later jobs."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from sigmahat.data.readers import read_splits
+from sigmahat.data.splits import Splits
+from sigmahat.study.job import Job
+from sigmahat.study.keys import data_digest
+
+
+def run(job: Job, whole: Path | None, data: Path) -> None:
+    study, repeat = job.split.study, job.split.repeat
+    if whole:
+        splits, header = _without_some_classes(Splits.load(whole))
+    else:
+        source, settings, header = study.data.source, study.data.settings, {}
+        splits = read_splits(source, study.likelihood, settings, study.seed, repeat)
+        for note in splits.notes if not repeat else ():
+            job.tell(note)
+    stored = splits.stored()
+    job.write(data, stored.header | header | {"digest": data_digest(job.split)}, stored.arrays)
+
+
+def _without_some_classes(splits: Splits) -> tuple[Splits, dict[str, object]]:
+    """The rarest fifth, so that most rows stay. The model keeps its outputs for them, unused."""
+    present, counts = np.unique(splits.y_train, return_counts=True)
+    withheld = present[np.argsort(counts, kind="stable")][: math.ceil(len(present) / 5)]
+    kept, unknown = ~np.isin(splits.y_train, withheld), np.isin(splits.y_test, withheld)
+    fewer = replace(splits, x_train=splits.x_train[kept], y_train=splits.y_train[kept])
+    if len(present) > 2 and 0 < unknown.sum() < len(unknown):
+        return fewer, {"withheld": withheld.tolist()}
+    return fewer, {"empty": True}

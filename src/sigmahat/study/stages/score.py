@@ -1,0 +1,84 @@
+"""Score each repetition of each method on one split."""
+
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+
+from sigmahat.core import storage
+from sigmahat.core.prediction import Prediction
+from sigmahat.data.splits import Splits
+from sigmahat.evaluate.calibration import Calibration, rows_needed
+from sigmahat.evaluate.metrics import unfamiliarity
+from sigmahat.study.job import Job
+from sigmahat.study.problem import LearningProblem
+
+
+def run(job: Job, data: Path, predictions: list[Path], scores: Path) -> None:
+    split, rows, arrays = job.split, [], {}
+    problem = LearningProblem(split.study, Splits.load(data), torch.device("cpu"))
+    withheld = storage.read_header(data).get("withheld", [])
+    for stored in map(storage.read, predictions):
+        method = split.methods[stored.header["job"]["method"]]
+        for repetition, name in ((r, n) for r in stored.header["parts"] for n in method.chosen):
+            own = storage.Stored({}, stored.part(repetition).group(name))
+            if withheld:
+                values = _on_withheld_classes(own, problem, withheld)
+            elif job.study.is_benchmark:
+                values = _as_deployed(own, problem, not method.populations[0].own_recipe)
+            else:
+                values = _before_and_after_calibration(own, problem)
+            rows += [(name, int(repetition), metric, value) for metric, value in values.items()]
+            if problem.data.truth is not None and job.study.is_benchmark:
+                p = problem.in_own_units(_prediction(own, "test"))
+                arrays |= {f"mean/{name}": p.mean.numpy(), f"std/{name}": p.epistemic_std.numpy()}
+                arrays["truth"] = problem.data.encoder.in_own_units(problem.data.truth)
+    classes = [problem.data.encoder.class_names[number] for number in withheld]
+    job.write(scores, {"scores": rows, "withheld": classes}, arrays)
+
+
+def _prediction(own: storage.Stored, rows: str, some: Any = slice(None)) -> Prediction:
+    fields = {name: torch.from_numpy(values[some]) for name, values in own.group(rows).items()}
+    return Prediction(
+        **fields, std_lower=fields["epistemic_std"], std_upper=fields["epistemic_std"]
+    )
+
+
+def _calibration(own: storage.Stored, problem: LearningProblem) -> Calibration | None:
+    held_out, level = problem.calibration, problem.study.quality.level
+    if len(held_out) < rows_needed(level):
+        return None
+    p = _prediction(own, "calibration")
+    return Calibration.fit(p, held_out.targets, problem.likelihood, level)
+
+
+def _before_and_after_calibration(
+    own: storage.Stored, problem: LearningProblem
+) -> dict[str, float]:
+    scores = problem.scores(p := _prediction(own, "test"))
+    if calibration := _calibration(own, problem):
+        after = problem.scores(calibration.apply(p, problem.likelihood))
+        scores |= {f"calibrated_{k}": after[k] for k in ("nll", "ece", "coverage") if k in after}
+        scores |= {name: value for name, value in after.items() if name.startswith("conformal")}
+        factors = calibration.variance_scale or [calibration.temperature]
+        scores["temperature" if problem.study.classifies else "variance_scale"] = fmean(factors)
+    if own.group("unfamiliar"):
+        scores |= unfamiliarity(p, _prediction(own, "unfamiliar"), problem.likelihood)
+    return scores
+
+
+def _as_deployed(
+    own: storage.Stored, problem: LearningProblem, calibrated: bool
+) -> dict[str, float]:
+    p, calibration = _prediction(own, "test"), calibrated and _calibration(own, problem)
+    return problem.scores(calibration.apply(p, problem.likelihood) if calibration else p)
+
+
+def _on_withheld_classes(
+    own: storage.Stored, problem: LearningProblem, withheld: list[int]
+) -> dict[str, float]:
+    unknown = np.isin(problem.data.y_test, withheld)
+    known, novel = (_prediction(own, "test", rows) for rows in (~unknown, unknown))
+    return unfamiliarity(known, novel, problem.likelihood)

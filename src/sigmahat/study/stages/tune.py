@@ -1,0 +1,22 @@
+"""Choose λ by cross-validation on the training rows, for all of a split's networks."""
+
+from functools import partial
+from pathlib import Path
+
+import sigmahat.ensemble.trainer  # noqa: F401 (loads Lightning before the job is forked)
+from sigmahat.ensemble.tuning import choose_l2
+from sigmahat.models.sources import require_watched
+from sigmahat.study.devices import timed
+from sigmahat.study.job import Job
+from sigmahat.study.problem import on_a_device
+
+
+def run(job: Job, data: Path, tuned: Path) -> None:
+    with on_a_device(job.split.study, data) as problem:
+        require_watched(*problem.architecture, problem.watched)
+        given = problem.make_model, problem.train, problem.likelihood
+        search = partial(choose_l2, *given, problem.study.training.recipe(0), job.split.seed)
+        l2, seconds = timed(problem.device, lambda: search(problem.device))
+    if job.split.is_main:
+        job.tell(f"Cross-validation chose l2 = {l2:.3g}")
+    job.write(tuned, {"l2": l2, "seconds": seconds})

@@ -1,0 +1,1 @@
+"""A study in MLflow, which only mirrors the files."""

@@ -1,0 +1,106 @@
+rule fit:
+    """Fit a method to its first networks, if it has more to do than predict with them."""
+    input:
+        data=data,
+        tuned=tuned_l2,
+        networks=method_networks,
+    output:
+        record="results/{study}/work/{split}{fit_folder}-{key}/{method}.npz",
+    log:
+        "results/{study}/logs/{split}{fit_folder}-{key}-{method}.log",
+    benchmark:
+        "results/{study}/benchmarks/{split}{fit_folder}-{key}-{method}.tsv"
+    params:
+        command=command("fit"),
+    priority: 6  # the first to show that max_rank does not fit in memory
+    threads: threads_per_job
+    resources:
+        **requests(minutes=240, holds_fits=True),
+    conda:
+        environment
+    shell:
+        "{params.command} --data {input.data:q} --tuned {input.tuned:q}"
+        " --networks {input.networks:q} --record {output.record:q} > {log:q} 2>&1"
+
+
+rule predict:
+    """Predict with each of a pack's repetitions. Those after the first are fitted here."""
+    input:
+        data=data,
+        tuned=tuned_l2,
+        networks=method_networks,
+        fit=first_fit,
+        unfamiliar=unfamiliar_images,
+    output:
+        predictions="results/{study}/work/{split}predict-{key}/{method}-{pack}.npz",
+    log:
+        "results/{study}/logs/{split}predict-{key}-{method}-{pack}.log",
+    benchmark:
+        "results/{study}/benchmarks/{split}predict-{key}-{method}-{pack}.tsv"
+    params:
+        command=command("predict"),
+    priority: 5
+    threads: threads_per_job
+    resources:
+        **requests(minutes=240, holds_fits=True),
+    conda:
+        environment
+    shell:
+        "{params.command} --data {input.data:q} --tuned {input.tuned:q}"
+        " --networks {input.networks:q} --fit {input.fit:q} --unfamiliar {input.unfamiliar:q}"
+        " --predictions {output.predictions:q} > {log:q} 2>&1"
+
+
+rule probe:
+    """Time a method, and follow its uncertainty on disturbed and extreme inputs."""
+    input:
+        data=data,
+        tuned=tuned_l2,
+        networks=method_networks,
+        fit=first_fit,
+    output:
+        found="results/{study}/work/probe-{key}/{method}.npz",
+    log:
+        "results/{study}/logs/probe-{key}-{method}.log",
+    benchmark:
+        "results/{study}/benchmarks/probe-{key}-{method}.tsv"
+    params:
+        command=command("probe"),
+    priority: 4
+    threads: threads_per_job
+    resources:
+        **requests(minutes=240, holds_fits=True),
+    conda:
+        environment
+    shell:
+        "{params.command} --data {input.data:q} --tuned {input.tuned:q}"
+        " --networks {input.networks:q} --fit {input.fit:q} --found {output.found:q}"
+        " > {log:q} 2>&1"
+
+
+rule export:
+    """Write predictors/NAME. The receipt is a link to it, and so is lost with it."""
+    input:
+        data=data,
+        tuned=tuned_l2,
+        networks=exported_networks,
+        fits=exported_fits,
+        summary=if_recommended(summary),
+        others=if_recommended(other_predictors),
+    output:
+        receipt="results/{study}/work/exported/{predictor}/{key}",
+    log:
+        "results/{study}/logs/export-{key}-{predictor}.log",
+    benchmark:
+        "results/{study}/benchmarks/export-{key}-{predictor}.tsv"
+    params:
+        command=command("export"),
+    threads: threads_per_job
+    resources:
+        **requests(minutes=60, holds_fits=True),
+    conda:
+        environment
+    shell:
+        "{params.command} --data {input.data:q} --tuned {input.tuned:q}"
+        " --networks {input.networks:q} --fits {input.fits:q} --summary {input.summary:q}"
+        " --receipt {output.receipt:q} > {log:q} 2>&1"
