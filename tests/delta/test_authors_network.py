@@ -25,8 +25,8 @@ def test_opg_at_rank_600_matches_a_dense_decomposition():
     )
     model, splits = LeNet((1, 28, 28), 10), read_splits("mnist")
     model.load_state_dict(weights)
-    delta = sh.Delta.fit(model, splits.scaled("train"), likelihood="categorical", l2=0.01, rank=600)
-    assert delta.estimator == "opg"  # the GGN would take minutes
+    settings = {"likelihood": "categorical", "l2": 0.01, "rank": 600, "estimator": "opg"}
+    delta = sh.Delta.fit(model, splits.scaled("train"), **settings)
     p = delta.predict(splits.scaled("test")[0][:1000])
     assert (delta.eigenvalues / expected["opg_eigenvalues"][:600] - 1).abs().max() < 0.001
     assert relative_error(p.epistemic_std, expected["std_rank600"]) < 0.005

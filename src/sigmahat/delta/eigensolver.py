@@ -31,6 +31,12 @@ class Operator:
     matrix: Tensor | None = None
     """The matrix itself, if it is in memory."""
 
+    @classmethod
+    def of(cls, matrix: Tensor, rank: int) -> "Operator":
+        """For a search of about `rank` eigenpairs."""
+        block = 16 if rank < 128 else 32
+        return cls(len(matrix), matrix.dtype, matrix.device, lambda v: v @ matrix, block, matrix)
+
 
 class Eigenpairs(NamedTuple):
     values: Tensor
@@ -69,7 +75,7 @@ class Eigensolver:
     def top(self, rank: int, l2: float) -> Eigenpairs:
         size = self._operator.size
         dense_fits = self._most_vectors >= _DENSE_COPIES * size
-        if _needs_dense(rank, size) or (dense_fits and size <= max(5 * rank, 700)):
+        if _needs_dense(rank, size) or (dense_fits and size <= max(3 * rank, 700)):
             values, vectors = self._dense
             kept = vectors[:, -rank:].flip(1).contiguous()
             return Eigenpairs(values[-rank:].flip(0), kept, 0.0, float(values[0]))
@@ -104,14 +110,23 @@ class Eigensolver:
                 values, mixing = torch.linalg.eigh(self._projected[: self._count, : self._count])
                 values, mixing, lowest = values.flip(0), mixing.flip(1), min(lowest, values[0])
                 errors = (self._coupling @ mixing[-block:, :rank]).norm(dim=0)
-                residual = float((errors / (values[:rank].clamp_min(0) + l2)).max())
+                errors /= values[:rank].clamp_min(0) + l2
+                residual = float(errors.max())
                 if residual <= TOLERANCE or products > _MOST_PRODUCTS * (rank + block):
                     vectors = self._basis[: self._count].T @ mixing[:, :rank]
                     return Eigenpairs(values[:rank], vectors, residual, float(lowest))
                 if self._count + block > len(self._basis):
                     self._restart(values, mixing, 3 * rank // 2)
-                # The residual falls by about a digit for every tenth of the rank in new vectors.
-                check_at = self._count + max(1, int(math.log10(residual / TOLERANCE) * rank / 10))
+                check_at = self._count + self._before_next_check(errors)
+
+    def _before_next_check(self, errors: Tensor) -> int:
+        """How many vectors to add, given each pair's relative residual."""
+        # The residual falls by about a digit for every tenth of the rank in new vectors.
+        likely = max(1, int(math.log10(float(errors.max()) / TOLERANCE) * len(errors) / 10))
+        if self._operator.matrix is None:
+            return likely
+        # Products are cheap beside a check, so allow one for each pair that has yet to converge.
+        return max(likely, int((errors > TOLERANCE).sum()))
 
     def _reserve(self, capacity: int) -> None:
         count, basis, projected = self._count, self._basis, self._projected

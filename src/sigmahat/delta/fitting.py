@@ -139,7 +139,7 @@ class _Search:
     def _solvers(self, dtype: torch.dtype, rank: int) -> dict[str, HessianSpectrum | HeavyFirst]:
         budget = self.request.budget.for_matrix(len(self.surveys))
         return {
-            name: HessianSpectrum(self.problem, dtype, budget)
+            name: HessianSpectrum(self.problem, dtype, rank, budget)
             if name == "hessian"
             else HeavyFirst(RowMatrix(survey, dtype, centred=name == "scatter"), rank, budget)
             for name, survey in self.surveys.items()

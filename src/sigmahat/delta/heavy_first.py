@@ -13,7 +13,7 @@ from sigmahat.delta.band_products import BandProducts
 from sigmahat.delta.budget import MatrixBudget
 from sigmahat.delta.eigensolver import TOLERANCE
 from sigmahat.delta.row_matrix import RowMatrix
-from sigmahat.delta.row_spectrum import RowSpectrum
+from sigmahat.delta.row_spectrum import RowSpectrum, goes_by_units
 from sigmahat.delta.spectrum import Spectrum
 
 _WORTH_SPLITTING = 10**11  # multiply-adds in the whole Gram matrix
@@ -23,7 +23,8 @@ class HeavyFirst:
     def __init__(self, matrix: RowMatrix, planned_rank: int, budget: MatrixBudget) -> None:
         self._matrix, self._budget = matrix, budget
         work = matrix.height * matrix.width * min(matrix.height, matrix.width)
-        parts = matrix.heavy_and_light(4 * planned_rank) if work > _WORTH_SPLITTING else None
+        splits = work > _WORTH_SPLITTING and not goes_by_units(matrix, planned_rank, budget)
+        parts = matrix.heavy_and_light(4 * planned_rank) if splits else None
         self._heavy = parts[0] if parts else matrix
         self._light: RowMatrix | None = parts[1] if parts else None
         self._solver = RowSpectrum(self._heavy, planned_rank, budget)

@@ -1,4 +1,4 @@
-"""The Hessian of the mean loss, known by its products: H·v = ∇(∇C·v)."""
+"""The Hessian of the mean loss, known by its products H·v = ∇(∇C·v), or formed if it is small."""
 
 import torch
 from torch import Tensor
@@ -9,17 +9,21 @@ from sigmahat.core.modes import differentiable_rnns
 from sigmahat.core.network import call, duplicate, outputs_for, trainable
 from sigmahat.delta.budget import MatrixBudget
 from sigmahat.delta.derivatives import differentiable
-from sigmahat.delta.eigensolver import Eigensolver, Operator
+from sigmahat.delta.eigensolver import Eigensolver, Operator, least_vectors
 from sigmahat.delta.row_matrix import Problem
 from sigmahat.delta.rows import as_weights
 from sigmahat.delta.second_derivatives import QuickSecondDerivatives
 from sigmahat.delta.spectrum import Spectrum
+from sigmahat.delta.tape import UnsupportedError
+from sigmahat.delta.unit_hessian import hessian_by_units, is_quicker_by_units
 
 _CHUNK_BYTES = 2**26
 
 
 class HessianSpectrum:
-    def __init__(self, problem: Problem, dtype: torch.dtype, budget: MatrixBudget) -> None:
+    def __init__(
+        self, problem: Problem, dtype: torch.dtype, planned_rank: int, budget: MatrixBudget
+    ) -> None:
         derivatives = problem.derivatives
         # Unlike Σ rᵀr, the Hessian is only as accurate as the arithmetic inside the network.
         self._problem, self._module = problem, duplicate(derivatives.module).to(dtype)
@@ -28,8 +32,25 @@ class HessianSpectrum:
         except RuntimeError:  # its forward insists on its own precision
             self._module = derivatives.module
         self._weights = list(trainable(self._module).values())
-        operator = Operator(derivatives.size, dtype, derivatives.device, self.times, block=16)
-        self._solver = Eigensolver(operator, budget.total)
+        size, room = derivatives.size, budget.total
+        operator = Operator(size, dtype, derivatives.device, self.times, block=16)
+        # Beside the matrix, there must be room for any rank that the search may come to.
+        fits = (size + least_vectors(size, size)) * size * dtype.itemsize <= room
+        if fits and is_quicker_by_units(problem, planned_rank):
+            matrix = self._whole(dtype)
+            if matrix is not None:
+                operator, room = Operator.of(matrix, planned_rank), room - matrix.nbytes
+        self._solver = Eigensolver(operator, room)
+
+    def _whole(self, dtype: torch.dtype) -> Tensor | None:
+        """The matrix itself, if it can be formed and its product with a vector proves right."""
+        try:
+            matrix = hessian_by_units(self._problem, self._weights, self._loss).to(dtype)
+        except (UnsupportedError, RuntimeError):  # products will then work, or say what is wrong
+            return None
+        noise = torch.randn(1, len(matrix), generator=torch.Generator().manual_seed(0)).to(matrix)
+        true, tolerance = self.times(noise), torch.finfo(self._weights[0].dtype).eps ** 0.5
+        return matrix if (noise @ matrix - true).norm() <= tolerance * true.norm() else None
 
     def draft(self, rank: int, l2: float) -> Spectrum:
         size = self._problem.derivatives.size
@@ -72,6 +93,10 @@ class HessianSpectrum:
         return product
 
     def _gradient(self, batch: Examples) -> tuple[Tensor, ...]:
+        loss = self._loss(batch)
+        return torch.autograd.grad(loss, self._weights, create_graph=True, materialize_grads=True)
+
+    def _loss(self, batch: Examples) -> Tensor:
         inputs = differentiable(batch.inputs, self._module)
         # The fused attention kernels have no second derivative.
         with (
@@ -81,5 +106,4 @@ class HessianSpectrum:
         ):
             outputs = call(self._module, inputs)
         nll = self._problem.likelihood.nll(outputs, batch.targets.to(outputs.device).clone())
-        loss = nll.sum() / len(self._problem.examples)
-        return torch.autograd.grad(loss, self._weights, create_graph=True, materialize_grads=True)
+        return nll.sum() / len(self._problem.examples)

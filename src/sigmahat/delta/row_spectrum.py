@@ -20,6 +20,7 @@ from sigmahat.delta.products import add_gram, large_copy, large_zeros, mirror
 from sigmahat.delta.row_matrix import RowMatrix
 from sigmahat.delta.rows import Rows
 from sigmahat.delta.spectrum import Spectrum
+from sigmahat.delta.unit_gram import gram_by_units, gram_work
 
 _BLOCK, _STREAMED_BLOCK = 48, 192
 _RECOMPUTING = 2000  # about what a row costs to compute, in multiply-adds per weight
@@ -33,15 +34,16 @@ class Cost(NamedTuple):
     solver: int
 
 
-def route_costs(n: int, p: int, row: int, rank: int) -> dict[str, Cost]:
-    """`row` is the floats that one row takes with its dense layers left as factors."""
+def route_costs(n: int, p: int, row: int, rank: int, gram: float | None = None) -> dict[str, Cost]:
+    """`row` is the floats that one row takes with its dense layers left as factors. `gram` is the
+    work of the P × P matrix, if that needn't be formed row by row."""
     rank = min(rank, n, p)
     products = 2 * rank + _BLOCK
     passes = 1 + products // _STREAMED_BLOCK
     in_p, in_n = (least_vectors(rank, size) * size for size in (p, n))
     kernel_work = n * n * (row / 2 + products) + n * p * rank
     return {
-        "weights": Cost(n * p * p / 2 + p * p * products, p * p, in_p),
+        "weights": Cost((gram or n * p * p / 2) + p * p * products, p * p, in_p),
         "kernel": Cost(kernel_work, n * (row + n) + 2 * p * rank, in_n),
         "stored": Cost(2 * n * p * products, n * row, in_p),
         "streamed": Cost(n * p * (2 * products + passes * _RECOMPUTING), 0, in_p),
@@ -51,6 +53,16 @@ def route_costs(n: int, p: int, row: int, rank: int) -> dict[str, Cost]:
 def cheapest_route(costs: dict[str, Cost], floats: int) -> str:
     fitting = [name for name, cost in costs.items() if cost.held + cost.solver <= floats]
     return min(fitting or ["streamed"], key=lambda name: costs[name].work)
+
+
+def _costs(matrix: RowMatrix, rank: int) -> dict[str, Cost]:
+    return route_costs(matrix.height, matrix.width, matrix.row_floats, rank, gram_work(matrix))
+
+
+def goes_by_units(matrix: RowMatrix, rank: int, budget: MatrixBudget) -> bool:
+    """Whether the work goes with the number of examples, and not of rows."""
+    floats = budget.for_search // matrix.dtype.itemsize
+    return bool(gram_work(matrix)) and cheapest_route(_costs(matrix, rank), floats) == "weights"
 
 
 def _block(rank: int, recomputing: bool) -> int:
@@ -63,7 +75,7 @@ class RowSpectrum:
         self._matrix, self._planned_rank, itemsize = matrix, planned_rank, matrix.dtype.itemsize
         self._stored: list[Rows] = []
         self._products = BandProducts(matrix, budget.for_bands)
-        self._floats, costs = budget.for_search // itemsize, self._costs(planned_rank)
+        self._floats, costs = budget.for_search // itemsize, _costs(matrix, planned_rank)
         self._route = cheapest_route(costs, self._floats)
         held, kept = costs[self._route].held, matrix.survey.kept_bytes // itemsize
         if self._route in ("stored", "kernel") and matrix.is_kept:
@@ -74,12 +86,8 @@ class RowSpectrum:
         self._floats -= kept
         self._solver = Eigensolver(self._operator(), (self._floats - held) * itemsize)
 
-    def _costs(self, rank: int) -> dict[str, Cost]:
-        matrix = self._matrix
-        return route_costs(matrix.height, matrix.width, matrix.row_floats, rank)
-
     def has_room_for(self, rank: int) -> bool:
-        cost = self._costs(rank)[self._route]
+        cost = _costs(self._matrix, rank)[self._route]
         return cost.held + cost.solver <= self._floats
 
     def top(self, rank: int, l2: float) -> Spectrum:
@@ -98,25 +106,28 @@ class RowSpectrum:
 
     def _operator(self) -> Operator:
         matrix = self._matrix
-        operator = partial(Operator, dtype=matrix.dtype, device=matrix.device)
-        block = _block(self._planned_rank, self._route == "streamed" and not matrix.survey.kept)
         if self._route in ("stored", "kernel"):
             self._stored = list(self._products.bands(self._planned_rank, lasting=True))
         if self._route in ("stored", "streamed"):
+            block = _block(self._planned_rank, self._route == "streamed" and not matrix.survey.kept)
             times = partial(self._products.times, stored=self._stored)
-            return operator(matrix.width, times=lambda v: times(large_copy(v.T)).T, block=block)
+            return Operator(
+                matrix.width, matrix.dtype, matrix.device, lambda v: times(large_copy(v.T)).T, block
+            )
         gram = self._weight_gram() if self._route == "weights" else self._kernel()
-        return operator(len(gram), times=lambda v: v @ gram, block=block, matrix=gram)
+        return Operator.of(gram, self._planned_rank)
 
     def _zeros(self, rows: int, columns: int) -> Tensor:
         return large_zeros(rows, columns, self._matrix.dtype, self._matrix.device)
 
     def _weight_gram(self) -> Tensor:
         matrix = self._matrix
-        gram = self._zeros(matrix.width, matrix.width)
-        for band in self._products.dense_bands():
-            add_gram(gram, band.T.contiguous())
-        mirror(gram)
+        gram = gram_by_units(matrix) if gram_work(matrix) else None
+        if gram is None:
+            gram = self._zeros(matrix.width, matrix.width)
+            for band in self._products.dense_bands():
+                add_gram(gram, band.T.contiguous())
+            mirror(gram)
         return gram if matrix.mean is None else gram.addr_(matrix.mean, matrix.mean, alpha=-1)
 
     def _placed_bands(self) -> list[tuple[slice, Rows]]:

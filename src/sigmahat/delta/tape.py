@@ -141,7 +141,7 @@ class Tape(TorchFunctionMode):
         super().__init__()
         self._weights, self._count = weights, count
         self._numbers = {id(weight): number for number, weight in enumerate(weights)}
-        self._calls: list[LayerCall] = []
+        self.calls: list[LayerCall] = []
 
     def __torch_function__(
         self,
@@ -161,22 +161,22 @@ class Tape(TorchFunctionMode):
             raise UnsupportedError(func)
         if result._base is not None:  # changing a view in place would route around its edge
             result = result.clone()
-        self._calls.append(LayerCall(func, arguments, weights, get_gradient_edge(result)))
+        self.calls.append(LayerCall(func, arguments, weights, get_gradient_edge(result)))
         return result
 
     def rows(self, outputs: Tensor, directions: Tensor) -> Rows:
-        edges = [call.output for call in self._calls]
+        edges = [call.output for call in self.calls]
         if not edges:
             raise UnsupportedError("no weight was seen")
         passes = [
             torch.autograd.grad(outputs, edges, direction, retain_graph=True, allow_unused=True)
             for direction in directions
         ]
-        uses = Counter(number for call in self._calls for number in call.weights.values())
+        uses = Counter(number for call in self.calls for number in call.weights.values())
         shared = {number for number, count in uses.items() if count > 1}
         blocks: dict[range, Block] = {}
         with torch.no_grad():
-            for call, gradients in zip(self._calls, zip(*passes, strict=True), strict=True):
+            for call, gradients in zip(self.calls, zip(*passes, strict=True), strict=True):
                 found = {} if gradients[0] is None else call.blocks(gradients, shared)
                 for numbers, block in found.items():
                     tied = blocks.get(numbers)
