@@ -6,6 +6,8 @@ import torch
 from cases import mlp, problem
 from scipy.integrate import quad
 from scipy.stats import norm
+from sklearn.calibration import calibration_curve
+from sklearn.metrics import roc_auc_score, roc_curve
 
 import sigmahat as sh
 from sigmahat.core.likelihoods import make_likelihood
@@ -91,6 +93,20 @@ def test_detection_of_two_normal_distributions():
     found = metrics.detection(torch.randn(40_000), 2 + torch.randn(30_000))
     expected = {"auroc": norm.cdf(2 / 2**0.5), "fpr95": norm.cdf(norm.ppf(0.95) - 2)}
     assert found == pytest.approx(expected, abs=0.01)
+
+
+@pytest.mark.parametrize("count", [1, 20, 333])
+def test_tied_scores_are_treated_as_scikit_learn_treats_them(count):
+    familiar, unfamiliar = torch.randint(30, (count,)) / 30, torch.randint(10, 40, (50,)) / 40
+    known, doubts = np.arange(count + 50) < count, torch.cat([familiar, unfamiliar]).double()
+    false, true, _ = roc_curve(known, -doubts, drop_intermediate=False)
+    expected = {"auroc": roc_auc_score(known, -doubts), "fpr95": false[true >= 0.95][0]}
+    assert metrics.detection(familiar, unfamiliar) == pytest.approx(expected)
+
+    p = prediction((0.51 + doubts[:, None] * 0.49).tolist(), 0.0)
+    found = metrics.curves(p, torch.tensor(known), make_likelihood("bernoulli"))["reliability"]
+    curve = calibration_curve(known, p.mean[:, 0], n_bins=10, strategy="quantile")
+    np.testing.assert_allclose(found, curve[::-1])
 
 
 def test_mc_dropout_has_the_variance_of_its_masks():

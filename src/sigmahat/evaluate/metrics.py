@@ -1,16 +1,16 @@
-"""How good a prediction and its error bars are, given the true targets."""
+"""How good a prediction and its error bars are, given the true targets.
 
+The few that scikit-learn also has are computed here, as it takes seconds to import.
+"""
+
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 import torch
-from scipy.stats import norm
-from sklearn.calibration import calibration_curve
-from sklearn.metrics import roc_auc_score, roc_curve, root_mean_squared_error
 from torch import Tensor
-from torchmetrics.functional.classification import multiclass_calibration_error
 
-from sigmahat.core.likelihoods import Likelihood
+from sigmahat.core.likelihoods import Likelihood, normal_nll
 from sigmahat.core.prediction import Prediction, Predictor
 from sigmahat.core.storage import Array
 from sigmahat.evaluate.calibration import CalibratedPrediction
@@ -43,14 +43,12 @@ def curves(p: Prediction, targets: Tensor, likelihood: Likelihood) -> dict[str, 
     targets = likelihood.targets_for(targets.cpu(), p.mean)
     if not likelihood.classifies:
         levels, z = np.linspace(0.05, 0.95, 19), ((targets - p.mean) / p.total_std).abs().numpy()
-        return {
-            "calibration": (levels, np.array([(z <= norm.ppf(0.5 + a / 2)).mean() for a in levels]))
-        }
+        return {"calibration": (levels, np.array([(z <= _reach(a)).mean() for a in levels]))}
     confidence, guess = likelihood.by_class(p.mean).double().max(-1)
     right = (guess == targets.round()).flatten().numpy()
-    accuracy, stated = calibration_curve(
-        right, confidence.flatten().numpy(), pos_label=True, n_bins=10, strategy="quantile"
-    )
+    stated = confidence.flatten().numpy()
+    deciles = np.percentile(stated, np.linspace(0, 1, 11) * 100)[1:-1]
+    _, stated, accuracy = _by_bin(np.searchsorted(deciles, stated), stated, right)
     risks = _risks(p, targets, likelihood)
     kept = np.unique(np.ceil(np.linspace(0.02, 1, 50) * len(risks)).astype(int))
     return {
@@ -80,10 +78,14 @@ def unfamiliarity(
 def detection(familiar: Tensor, unfamiliar: Tensor) -> dict[str, float]:
     """How well doubt tells them apart. `fpr95` is the share of unfamiliar inputs let through by
     the threshold that accepts 95% of the familiar ones."""
-    known = np.arange(len(familiar) + len(unfamiliar)) < len(familiar)
-    trust = -torch.cat([familiar, unfamiliar]).numpy()
-    false, true, _ = roc_curve(known, trust, drop_intermediate=False)
-    return {"auroc": float(roc_auc_score(known, trust)), "fpr95": float(false[true >= 0.95][0])}
+    known, others = np.sort(familiar.numpy()), unfamiliar.numpy()
+    if np.isnan(known).any() or np.isnan(others).any():
+        raise ValueError("Some uncertainty scores are NaN. Check the inputs that were predicted.")
+    below, up_to = np.searchsorted(known, others, "left"), np.searchsorted(known, others, "right")
+    return {
+        "auroc": float((below + up_to).mean() / 2 / len(known)),  # a tie counts half
+        "fpr95": float((below / len(known) < 0.95).mean()),
+    }
 
 
 def _classification(p: Prediction, targets: Tensor, likelihood: Likelihood) -> dict[str, Any]:
@@ -94,7 +96,7 @@ def _classification(p: Prediction, targets: Tensor, likelihood: Likelihood) -> d
         "accuracy": (classes.argmax(1) == labels).double().mean(),
         "nll": likelihood.nll(likelihood.logits(p.mean), targets).sum() / len(labels),
         "brier": (classes - torch.eye(classes.shape[1])[labels]).square().sum(1).mean(),
-        "ece": multiclass_calibration_error(classes.clamp(0, 1), labels, classes.shape[1], BINS),
+        "ece": _calibration_error(classes, labels),
         "aurc": _risks(p, targets, likelihood).mean(),
         "entropy": likelihood.entropy(mean).mean(),
     }
@@ -103,6 +105,20 @@ def _classification(p: Prediction, targets: Tensor, likelihood: Likelihood) -> d
         groups = {"score_right": p.score[~wrong], "score_wrong": p.score[wrong]}
         values |= {name: score.mean() for name, score in groups.items() if len(score)}
     return values
+
+
+def _calibration_error(classes: Tensor, labels: Tensor) -> float:
+    confidence, guess = classes.max(1)
+    bins = (confidence * BINS).long().numpy()
+    shares, stated, accuracy = _by_bin(bins, confidence.numpy(), (guess == labels).numpy())
+    return float(shares @ np.abs(accuracy - stated))
+
+
+def _by_bin(bins: Array, confidence: Array, right: Array) -> tuple[Array, Array, Array]:
+    """For each bin that is not empty: its share of the answers, their confidence and accuracy."""
+    _, bins, counts = np.unique(bins, return_inverse=True, return_counts=True)
+    stated, accuracy = (np.bincount(bins, each) / counts for each in (confidence, right))
+    return counts / len(bins), stated, accuracy
 
 
 def _errors(p: Prediction, targets: Tensor, likelihood: Likelihood) -> Tensor:
@@ -127,15 +143,21 @@ def _information(p: Prediction, likelihood: Likelihood) -> Tensor:
 
 
 def _regression(p: Prediction, targets: Tensor) -> dict[str, Any]:
-    y, mean, std = (each.double().numpy() for each in (targets, p.mean, p.total_std))
-    z, reach = (y - mean) / std, norm.ppf(0.5 + LEVEL / 2)
+    errors, std = targets.double() - p.mean.double(), p.total_std.double()
+    z, reach = errors / std, _reach(LEVEL)
+    density = (-z.square() / 2).exp() / (2 * np.pi) ** 0.5
     return {
-        "rmse": root_mean_squared_error(y, mean),
-        "nll": -norm.logpdf(y, mean, std).mean(),
-        "crps": (std * (z * (2 * norm.cdf(z) - 1) + 2 * norm.pdf(z) - np.pi**-0.5)).mean(),
-        "coverage": (np.abs(z) <= reach).mean(),
+        "rmse": errors.square().mean(0).sqrt().mean(),
+        "nll": normal_nll(errors.square(), std.square()).mean() / errors.shape[1],
+        "crps": (std * (z * torch.erf(z / 2**0.5) + 2 * density - np.pi**-0.5)).mean(),
+        "coverage": (z.abs() <= reach).double().mean(),
         "width": 2 * reach * std.mean(),
     }
+
+
+def _reach(level: float) -> float:
+    """Half the width of a normal's central interval, in standard deviations."""
+    return NormalDist().inv_cdf(0.5 + level / 2)
 
 
 def _conformal(p: CalibratedPrediction, targets: Tensor) -> dict[str, Any]:
