@@ -49,7 +49,8 @@ def results_of(w):
 
 
 def data(w):
-    return [path("prepare", w)] * (not is_benchmark(w) or "split" in w.keys())
+    """A benchmark as a whole has none: only its splits do."""
+    return [path("prepare", w)] if "split" in w.keys() or not is_benchmark(w) else []
 
 
 def all_the_classes(w):
