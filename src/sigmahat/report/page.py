@@ -11,8 +11,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from sigmahat.report import page_tables as shown
 from sigmahat.report.finding import RIGHT_SIZE, SETTLED_R2, SETTLED_SLOPE, find
 from sigmahat.report.labels import LABELS
-from sigmahat.report.paper import Paper
+from sigmahat.report.paper import Paper, paper_for
 from sigmahat.report.recommendation import benchmark_finding, methods_table, recommend
+from sigmahat.report.summary import Summary
 
 _SECTIONS = {
     "methods": "networks total_s accuracy rmse nll calibrated_nll ece coverage "
@@ -86,9 +87,16 @@ def _render(
     )
 
 
-def page(summary, figures):
-    return ""
+def page(summary: Summary, figures: Mapping[str, bytes]) -> str:
+    study, facts = summary.facts["study"], summary.facts
+    if "trials" in summary.tables:
+        return benchmark_page(study, summary.tables, figures)
+    more = {"calibration_rows": facts["rows"]["calibration"], **facts["rows"]}
+    more["l2"] = summary.tables["penalty"].l2.mean()
+    paper = paper_for(study["data"]["source"], study["model"]["source"])
+    return comparison_page(study, summary.tables, figures, facts | more, paper)
 
 
-def finding_text(summary):
-    return "finding"
+def finding_text(summary: Summary) -> str:
+    name = summary.facts["study"]["name"]
+    return f"{name}\nReport: results/{name}/report.html\n"
