@@ -1,7 +1,6 @@
 import re
+import runpy
 from pathlib import Path
-
-from sigmahat.study.config.reference import reference
 
 ROOT = Path(__file__).parents[1]
 
@@ -20,5 +19,6 @@ def test_the_library_page_runs(tmp_path, monkeypatch):
 
 def test_the_config_reference_is_up_to_date():
     page = (ROOT / "docs/config.md").read_text(encoding="utf-8")
-    assert page == reference() + "\n", "Run python -m sigmahat.study.config.reference > docs/config.md"
+    reference = runpy.run_path(str(ROOT / "docs/config_reference.py"))["reference"]
+    assert page == reference() + "\n", "Run python docs/config_reference.py > docs/config.md"
     assert "| None |" not in page

@@ -69,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     predict = commands.add_parser("predict", help="predict with error bars for new data")
     predict.add_argument(
-        "folder", metavar="PREDICTOR", type=Path, help="such as results/NAME/predictors/delta"
+        "folder", metavar="PREDICTOR", type=Path, help="results/NAME for the recommended one, or a folder in its predictors/"
     )
     predict.add_argument(
         "data", metavar="DATA", type=Path, help="a table, an .npz, an image or a folder of them"
@@ -94,7 +94,7 @@ def _add_reading_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _init(name: str | None = None, likelihood: str | None = None, **data: Any) -> None:
-    from sigmahat.study.config.starter import start_study  # not needed for --help
+    from sigmahat.starter import start_study  # not needed for --help
 
     start_study(data, name, likelihood)
 

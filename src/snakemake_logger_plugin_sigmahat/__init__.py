@@ -76,7 +76,8 @@ class LogHandler(LogHandlerBase):
         while True:
             elapsed, on_terminal = time.monotonic() - self._start, self._stream.isatty()
             time.sleep(0.5 if on_terminal else max(_SECONDS_BETWEEN_LINES, elapsed / 5))
-            with self.lock or suppress():
+            assert self.lock
+            with self.lock:
                 if self._running and on_terminal:
                     self._write(f"\r\x1b[K{self._progress()[: get_terminal_size().columns - 1]}")
                 elif self._running:
@@ -88,7 +89,8 @@ class LogHandler(LogHandlerBase):
         rules, logs = zip(*self._running.values(), strict=True)
         latest = "".join(f" | {line}" for line in _lines(logs[0])[-1:] if line.endswith("]"))
         running = ", ".join(dict.fromkeys(rules))
-        return f"[{minutes}:{seconds:02}] {self._done} of {self._total} jobs done. Running {running}{latest}"
+        done = f"{self._done} of {self._total} jobs done"
+        return f"[{minutes}:{seconds:02}] {done}. Running {running}{latest}"
 
 
 def _lines(logs: list[str]) -> list[str]:

@@ -108,8 +108,9 @@ def method_networks(w, method=None):
 
 
 def first_fit(w, method=None):
+    """Only the main split's fits are used again, so the others' are not saved."""
     method = method or method_of(w)
-    if not method.fit_folder:
+    if not (method.fit_folder and graph.split(w).is_main):
         return []
     return [path("fit", w, method=method.name, fit_folder=method.fit_folder)]
 

@@ -5,11 +5,11 @@ rule fit:
         tuned=tuned_l2,
         networks=method_networks,
     output:
-        record="results/{study}/work/{split}{fit_folder}-{key}/{method}.npz",
+        record="results/{study}/work/{fit_folder}-{key}/{method}.npz",
     log:
-        "results/{study}/logs/{split}{fit_folder}-{key}-{method}.log",
+        "results/{study}/logs/{fit_folder}-{key}-{method}.log",
     benchmark:
-        "results/{study}/benchmarks/{split}{fit_folder}-{key}-{method}.tsv"
+        "results/{study}/benchmarks/{fit_folder}-{key}-{method}.tsv"
     params:
         command=command("fit"),
     priority: 6  # the first to show that max_rank does not fit in memory
@@ -24,7 +24,7 @@ rule fit:
 
 
 rule predict:
-    """Predict with each of a pack's repetitions. Those after the first are fitted here."""
+    """Predict with each of a pack's repetitions. Any that `fit` did not save is fitted here."""
     input:
         data=data,
         tuned=tuned_l2,

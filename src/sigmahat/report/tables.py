@@ -1,7 +1,6 @@
 """The summary tables, with the paper's figures beside ours where it has them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import pandas as pd
 
@@ -70,10 +69,9 @@ def complete_timing(timing: pd.DataFrame, paper: Paper | None) -> pd.DataFrame:
     return timing
 
 
-def mean_scores(scores: Sequence[Sequence[Any]], methods: Sequence[str]) -> pd.DataFrame:
-    """Over the repetitions. `scores` are rows of method, repetition, metric and value."""
-    each = pd.DataFrame(scores, columns=["method", "repetition", "metric", "value"])
-    means = each.groupby(["method", "metric"], sort=False).value.mean().reset_index()
+def mean_scores(scores: pd.DataFrame, methods: Sequence[str]) -> pd.DataFrame:
+    """Over the repetitions."""
+    means = scores.groupby(["method", "metric"], sort=False).value.mean().reset_index()
     return means.sort_values("method", key=lambda names: names.map(methods.index), kind="stable")
 
 

@@ -1,4 +1,4 @@
-"""Take over the networks that an earlier sigmahat trained with the same data, model and settings."""
+"""Take over networks that an earlier sigmahat trained with the same data, model and settings."""
 
 import math
 from pathlib import Path
@@ -14,7 +14,6 @@ from sigmahat.study.population import STATISTICS, Population, members
 from sigmahat.study.problem import LearningProblem, on_a_device
 from sigmahat.study.saved_networks import SavedPack, is_trained, saved_packs
 from sigmahat.study.splits import Split
-from sigmahat.study.stages.train import measure
 
 _ROUNDING = 1e-3  # as between devices
 
@@ -61,7 +60,7 @@ def _if_unchanged(
         ensemble = Ensemble.restore(stored, problem.make_model)
     except ValueError:  # another architecture
         return None
-    then, now = storage.read(pack.folder / STATISTICS).arrays, measure(ensemble, 0, problem)
+    then, now = storage.read(pack.folder / STATISTICS).arrays, problem.statistics(ensemble, 0)
     same = math.isclose(now.get("cost", math.nan), then.get("cost", [0])[0], rel_tol=_ROUNDING)
     return ensemble if same else None
 

@@ -21,7 +21,7 @@ from sigmahat.study.config.sections import IDLE
 from sigmahat.study.config.study import Study
 from sigmahat.study.method import Method
 from sigmahat.study.population import Population
-from sigmahat.study.splits import Split
+from sigmahat.study.splits import Split, splits_of
 from sigmahat.study.tracking import local_store
 
 THE_DATA, OUR_CODE = "the data", "sigmahat's code"
@@ -34,38 +34,36 @@ def digest(*parts: Any) -> str:
 
 
 def fingerprint(stage: str, split: Split, wildcards: Mapping[str, str]) -> str:
-    study, level = split.study, split.study.quality.level
-    method = split.methods.get(wildcards.get("method", ""))
-    if stage == "prepare":
-        return digest(data_digest(split), _reader_code(study))
-    if stage in ("tune", "train"):
-        return digest(provenance(split, split.populations.get(wildcards.get("population", ""))))
-    if method:
-        fit = [method.name, method.members, method.fit_settings]
-        ranks = {"predict": method.ranks, "probe": [method.ranks[-1:], study.timing.rank]}
-        return digest(
-            fit, ranks.get(stage), sorted(method.chosen), _model(study), _code(stage, method)
-        )
-    if stage == "export":
-        exported = split.exported.get(wildcards["predictor"])
-        methods = [exported] if exported else list(split.methods.values())
-        choices = [[m.chosen[0], m.members, m.ranks[-1:]] for m in methods]
-        return digest(choices, level, _model(study), _code(stage, *methods))
-    if stage in ("draw", "report"):
-        pages = [page.read_text("utf-8") for page in sorted(PACKAGE.glob("report/*.html"))]
-        return digest(pages * (stage == "report"), code_key([_file(stage)], wording=True))
-    if stage == "summarise":
-        labels = [[m.variants, [p.label for p in m.populations]] for m in split.methods.values()]
-        settings = study.model_dump(mode="json", exclude=IDLE)
-        return digest(settings, labels, _code(stage, *split.methods.values()))
-    if stage == "track":
-        return digest(local_store.place(), study.tracking.experiment)
-    own = {
-        "fetch_unfamiliar": [study.unfamiliar],
-        "reduce": [study.bootstrap.sizes, _model(study)],
-        "score": [level],
-    }
-    return digest(own[stage], _code(stage))
+    study, methods = split.study, list(split.methods.values())
+    match stage:
+        case "prepare":
+            return digest(data_digest(split), _reader_code(study))
+        case "fetch_unfamiliar":
+            return digest(study.unfamiliar, checksums(study.unfamiliar), _code(stage))
+        case "tune" | "train":
+            return digest(provenance(split, split.populations.get(wildcards.get("population", ""))))
+        case "reduce":
+            return digest(study.bootstrap.sizes, _model(study), _code(stage))
+        case "fit" | "predict" | "probe":
+            method = split.methods[wildcards["method"]]
+            fit = [method.name, method.members, method.fit_settings, sorted(method.chosen)]
+            ranks = {"predict": method.ranks, "probe": [method.ranks[-1:], study.timing.rank]}
+            return digest(fit, ranks.get(stage), _model(study), _code(stage, method))
+        case "score":
+            return digest(study.quality.level, _code(stage))
+        case "export":
+            if exported := split.exported.get(wildcards["predictor"]):
+                methods = [exported]
+            choices = [[m.chosen[0], m.members, m.ranks[-1:]] for m in methods]
+            return digest(choices, study.quality.level, _model(study), _code(stage, *methods))
+        case "summarise":
+            labels = [[m.variants, [each.label for each in m.populations]] for m in methods]
+            settings = study.model_dump(mode="json", exclude=IDLE)
+            return digest(settings, labels, _code(stage, *methods))
+        case "draw" | "report":  # here the wording is the result
+            pages = [page.read_text("utf-8") for page in sorted(PACKAGE.glob("report/*.html"))]
+            return digest(pages * (stage == "report"), code_key([_file(stage)], wording=True))
+    return digest(local_store.place(), study.tracking.experiment)
 
 
 def provenance(split: Split, population: Population | None) -> dict[str, str]:
@@ -81,6 +79,12 @@ def provenance(split: Split, population: Population | None) -> dict[str, str]:
         "the training settings": digest(split.seed, recipe, dict(own.options)),
         OUR_CODE: digest(code, _reader_code(study)),
     }
+
+
+def training_key(study: Study) -> str:
+    """What all the networks of a study depend on. MLflow has a parent run for each."""
+    splits = [s for s in splits_of(study).values() if not (s.repeat or s.withholds_classes)]
+    return digest(study.name, [[data_digest(s), provenance(s, Population("", 0))] for s in splits])
 
 
 def _file(stage: str) -> Path:

@@ -16,6 +16,7 @@ from sigmahat.core.likelihoods import Likelihood, make_likelihood
 from sigmahat.core.prediction import Prediction
 from sigmahat.data.splits import Splits
 from sigmahat.ensemble.ensemble import Ensemble
+from sigmahat.evaluate.training_statistics import training_statistics
 from sigmahat.models.sources import model_factory
 from sigmahat.study.config.study import Study
 from sigmahat.study.devices import claimed_device
@@ -73,6 +74,19 @@ class LearningProblem:
         joined = Ensemble.joined([Ensemble.restore(each, self.make_model) for each in stored])
         first = numbers.start - members(held[0].parent.name).start
         return joined[first : first + len(numbers)].with_noise_from(self.train)
+
+    def statistics(self, ensemble: Ensemble, position: int) -> dict[str, float]:
+        network, rows = (
+            ensemble.networks[position],
+            ensemble.members[position].rows(len(self.train)),
+        )
+        l2, units = (
+            ensemble.recipe.l2 if ensemble.recipe else self.l2,
+            self.data.encoder.target_scale,
+        )
+        return training_statistics(
+            network, rows, (self.train, self.test), self.likelihood, l2, units
+        )
 
     def in_own_units(self, p: Prediction) -> Prediction:
         """From standardised targets to the user's, in float64."""

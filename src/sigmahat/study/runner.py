@@ -25,7 +25,7 @@ def parse(arguments: list[str]) -> tuple[Job, dict[str, list[Path]]]:
         elif files:
             latest.append(Path(word))
         else:
-            wildcards.update([word.split("=", 1)])
+            name, _, wildcards[name] = word.partition("=")
     return Job(stage, wildcards, fingerprint), files
 
 

@@ -1,1 +1,1 @@
-"""A study's settings: their keys, defaults and checks. Their values enter keys; this code does not."""
+"""A study's settings and their checks. The values enter keys; this code does not."""

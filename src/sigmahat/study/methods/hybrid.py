@@ -53,4 +53,5 @@ class HybridMethod(Method):
             )
 
     def using(self, fitted: Hybrid, variant: str, rank: int | None = None) -> Hybrid:
-        return fitted.using(rank=rank or self.ranks[-1])
+        rank = rank or self.ranks[-1]
+        return fitted if rank == self.fit_settings["rank"] else fitted.using(rank=rank)

@@ -1,4 +1,4 @@
-"""Fit a method to its first networks, and save that fit: it is the one that is timed and exported."""
+"""Fit a method to its first networks, and save that fit, which is the one to be exported."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from sigmahat.study.problem import on_a_device
 
 
 def run(job: Job, data: Path, tuned: Path | None, networks: list[Path], record: Path) -> None:
-    with on_a_device(job.split.study, data, tuned) as problem:
+    with on_a_device(job.study, data, tuned) as problem:
         own = networks_for(job.method, problem, networks)
         fitted, seconds = timed(problem.device, lambda: job.method.fit(own, problem))
     job.confirm()

@@ -36,7 +36,7 @@ def run(
         on_a_device(job.split.study, data, tuned) as problem,
         progress_bar("Predicting", len(wanted), "repetitions") as progress,
     ):
-        inputs = {"test": problem.test.inputs}
+        inputs: dict[str, Any] = {"test": problem.test.inputs}
         if len(problem.calibration) and not job.split.withholds_classes:
             inputs["calibration"] = problem.calibration.inputs
         if unfamiliar:
@@ -55,7 +55,8 @@ def _predictions(
     method: Method, fit: Predictor, problem: LearningProblem, inputs: Mapping[str, Any]
 ) -> storage.Stored:
     """Arrays VARIANT/ROWS/FIELD at the largest K, and VARIANT/K for the test σ at the others."""
-    arrays, errors, ranks = {}, {}, list(method.ranks) or [0]
+    arrays: dict[str, Any] = {}
+    errors, ranks = {}, list(method.ranks) or [0]
     for rows, values in inputs.items():
         cases = list(product(method.chosen, ranks if rows == "test" else ranks[-1:]))
         variants = [method.using(fit, *case) for case in cases]

@@ -17,7 +17,8 @@ from sigmahat.study.problem import LearningProblem
 
 
 def run(job: Job, data: Path, predictions: list[Path], scores: Path) -> None:
-    split, rows, arrays = job.split, [], {}
+    split, rows = job.split, []
+    arrays: dict[str, storage.Array] = {}
     problem = LearningProblem(split.study, Splits.load(data), torch.device("cpu"))
     withheld = storage.read_header(data).get("withheld", [])
     for stored in map(storage.read, predictions):
@@ -30,13 +31,13 @@ def run(job: Job, data: Path, predictions: list[Path], scores: Path) -> None:
                 values = _as_deployed(own, problem, not method.populations[0].own_recipe)
             else:
                 values = _before_and_after_calibration(own, problem)
-            rows += [(name, int(repetition), metric, value) for metric, value in values.items()]
+            rows += [{"method": name, "metric": k, "value": v} for k, v in values.items()]
             if problem.data.truth is not None and job.study.is_benchmark:
                 p = problem.in_own_units(_prediction(own, "test"))
                 arrays |= {f"mean/{name}": p.mean.numpy(), f"std/{name}": p.epistemic_std.numpy()}
                 arrays["truth"] = problem.data.encoder.in_own_units(problem.data.truth)
     classes = [problem.data.encoder.class_names[number] for number in withheld]
-    job.write(scores, {"scores": rows, "withheld": classes}, arrays)
+    job.write(scores, {"tables": {"scores": rows}, "withheld": classes}, arrays)
 
 
 def _prediction(own: storage.Stored, rows: str, some: Any = slice(None)) -> Prediction:

@@ -1,4 +1,4 @@
-"""The config reference: `python -m sigmahat.study.config.reference`."""
+"""The config reference: `python docs/config_reference.py > docs/config.md`."""
 
 import inspect
 from typing import Any
@@ -12,7 +12,7 @@ from sigmahat.study.config.study import Study
 _OPENING = """\
 # Config reference
 
-<!-- Generated: python -m sigmahat.study.config.reference > docs/config.md -->
+<!-- Generated: python docs/config_reference.py > docs/config.md -->
 
 A study is one YAML file. Only `name` and `data` are required. It is checked before any job starts,
 and a mistake is named with the nearest valid choice. Paths are relative to the folder where you
