@@ -1,16 +1,21 @@
 """The local MLflow store: a SQLite file and its artifacts, in the folder where studies run."""
 
-import hashlib
 import os
+import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
+from urllib.parse import urlparse
+from urllib.request import url2pathname
+
+from filelock import FileLock
 
 from sigmahat.study.tracking.passwords import without_passwords
 
 FOLDER = Path("mlflow-store")
 DATABASE = FOLDER / "mlflow.db"
 ARTIFACTS = FOLDER / "artifacts"
+RECEIPTS = ARTIFACTS / "receipts"
 _PATH_COLUMNS = {
     "experiments": "artifact_location",
     "runs": "artifact_uri",
@@ -42,8 +47,29 @@ def quiet_environment() -> None:
     os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "WARNING")
 
 
-def artifact_root(experiment: str) -> str:
-    return (ARTIFACTS / hashlib.sha256(experiment.encode()).hexdigest()[:12]).resolve().as_uri()
+def turn(study: str) -> FileLock:
+    """Held by the one process that may write the study's runs: the follower, and then `track`."""
+    return FileLock(FOLDER / "locks" / study)
+
+
+def unfinished(study: str) -> Path:
+    """Exists while some of the study's runs may be RUNNING."""
+    return RECEIPTS / study / "unfinished"
+
+
+def folder_of(location: str) -> Path | None:
+    """Where a run's or a model's files are, if the local store is the one in use."""
+    return None if other_uri() else Path(url2pathname(urlparse(location).path))
+
+
+def link(file: Path, target: Path) -> None:
+    """Results are replaced and never changed in place, so the store can share their space."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.unlink(missing_ok=True)
+    try:
+        target.hardlink_to(file.resolve())
+    except OSError:  # another disk, or one without such links
+        shutil.copyfile(file, target)
 
 
 def mend_paths() -> None:

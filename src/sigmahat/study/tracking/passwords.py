@@ -2,6 +2,9 @@
 
 import re
 
+# Up to the last @, since a password that nobody percent-encoded may hold any character.
+CREDENTIALS = re.compile(r"://(?P<user>[^\s:/]*):(?P<password>.+)@")
+
 
 def without_passwords(text: str) -> str:
-    return re.sub(r"(://[^\s:/@]*:)\S+@", r"\1***@", text)
+    return CREDENTIALS.sub(r"://\g<user>:***@", text)
