@@ -152,12 +152,14 @@ def test_gram_by_triangles():
     assert relative_error(gram, rows.double() @ rows.double().T) < 1e-6
 
 
-def test_the_kernel_route_keeps_directions_that_the_data_never_show(monkeypatch):
-    monkeypatch.setattr(row_spectrum, "cheapest_route", lambda *_: "kernel")
+@pytest.mark.parametrize("route", ["kernel", "weights"])
+def test_a_direction_that_the_data_never_show_counts_but_is_not_stored(monkeypatch, route):
+    monkeypatch.setattr(row_spectrum, "cheapest_route", lambda *_: route)
     model = nn.Linear(4, 1)
     x = torch.randn(30, 4) * torch.tensor([1, 1, 1, 0])
     y = torch.randn(30, 1)
     delta = sh.Delta.fit(model, (x, y), likelihood="gaussian", l2=0.01, estimator="ggn", rank=5)
+    assert delta.stored().arrays["ggn/vectors"].shape == (5, 4)
     new = torch.randn(3, 4)
     assert (
         relative_error(

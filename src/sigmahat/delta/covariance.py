@@ -8,7 +8,7 @@ and t = 1/λ_K and t = 1/λ bound it from below and above.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
@@ -55,6 +55,10 @@ class Covariance:
     def damping(self) -> float:
         """The λ that is added before inverting."""
         return self.l2
+
+    def damped(self, l2: float) -> "Covariance":
+        """With another λ."""
+        return replace(self, l2=l2, influence=self.influence and replace(self.influence, l2=l2))
 
     @property
     def inverted(self) -> Spectrum:

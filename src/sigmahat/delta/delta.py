@@ -1,10 +1,8 @@
 """The Delta method: error bars from the curvature of the loss around one trained network."""
 
-import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -15,15 +13,12 @@ from sigmahat.core.choices import require_choice
 from sigmahat.core.conventions import check_trained
 from sigmahat.core.examples import Examples, as_examples, row_count
 from sigmahat.core.likelihoods import (
-    Heteroscedastic,
     Likelihood,
-    Normal,
     make_likelihood,
     unit_rows,
 )
 from sigmahat.core.modes import differentiating
 from sigmahat.core.network import outputs_for, trainable, working_copy
-from sigmahat.core.noise import noise_factors
 from sigmahat.core.objective import Objective
 from sigmahat.core.prediction import Prediction, Predictor
 from sigmahat.core.probabilities import label_noise
@@ -38,11 +33,10 @@ from sigmahat.delta.evidence import likeliest_l2
 from sigmahat.delta.fitting import fit_covariance
 from sigmahat.delta.propagation import Quantity, deviations, joint_covariance
 from sigmahat.delta.refit import covariance_with
-from sigmahat.delta.request import Request
+from sigmahat.delta.request import Request, checked_l2, checked_rank
+from sigmahat.delta.row_matrix import Problem
 from sigmahat.delta.rows import as_weights
 from sigmahat.delta.subnetwork import Subnetwork, choose_weights
-
-_SAMPLE = 20_000  # training rows, to set beside the held-out ones
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -93,8 +87,8 @@ class Delta(Predictor):
         family, module = make_likelihood(likelihood, noise, variance), _private_copy(model, device)
         request = Request(
             estimators,
-            None if rank == "auto" else _checked_rank(rank),
-            None if l2 == "auto" else _checked_l2(l2),
+            None if rank == "auto" else checked_rank(rank),
+            None if l2 == "auto" else checked_l2(l2),
             tolerance,
             Budget.of(memory_gb, next(module.parameters()).device),
             sketch,
@@ -122,29 +116,19 @@ class Delta(Predictor):
         if noise is not None:
             fitted = fitted._with_influence(noise_factors=[])
         if validation is not None:
-            fitted = fitted._sized_on(validation, examples.spread(_SAMPLE))
+            fitted = fitted._sized_on(validation, examples)
         if family.needs_noise:  # every estimator has this noise
             fitted = replace(fitted, likelihood=fitted._refit.noise_model)
             fitted = fitted._with_influence(noise_factors=[])
         return fitted
 
     def _sized_on(self, validation: Examples, training: Examples) -> "Delta":
-        refit, likelihood = self._refit, self.likelihood
+        refit, influence = self._refit, self._covariance.influence
+        assert influence is not None
         module = self._network.derivatives(training.inputs).module
-        outputs = [outputs_for(module, each.inputs).double() for each in (validation, training)]
-        errors = [
-            likelihood.residuals(raw, each.targets.cpu()).square()
-            for raw, each in zip(outputs, (validation, training), strict=True)
-        ]
-        variances = refit.predict(validation.inputs).epistemic_std.double().square()
-        units = 1 if likelihood.classifies else errors[0].mean(0).clamp_min(1e-300)
-        gain = held_out.gain_for(*((each / units).sum(1) for each in (variances, *errors)))
-        sized = self._with_influence(gain=gain)
-        if self._covariance.influence and (before := self._covariance.influence.noise_factors):
-            noise = refit.noise_model.noise_variance(outputs[0])
-            factors = noise_factors(errors[0], noise, gain * variances) * noise.new_tensor(before)
-            return sized._with_influence(noise_factors=factors.tolist())
-        return sized
+        stds = refit.predict(validation.inputs).epistemic_std
+        sized = held_out.sized(influence, module, refit.noise_model, stds, validation, training)
+        return replace(self, _covariance=replace(self._covariance, influence=sized))
 
     def _with_influence(self, **changes: Any) -> "Delta":
         if not (influence := self._covariance.influence):
@@ -159,13 +143,10 @@ class Delta(Predictor):
     @property
     def noise_model(self) -> Likelihood:
         """The likelihood, with the noise that this estimator expects of new rows."""
-        influence, likelihood = self._covariance.influence, self.likelihood
-        if self.estimator != REFIT or not (influence and influence.noise_factors):
-            return likelihood
-        assert isinstance(likelihood, Normal)
-        if isinstance(likelihood, Heteroscedastic):
-            likelihood = replace(likelihood, floors=tuple(influence.noise_floors))
-        return likelihood.widened(torch.tensor(influence.noise_factors, dtype=torch.float64))
+        influence = self._covariance.influence
+        if influence and self.estimator == REFIT:
+            return influence.noise_model(self.likelihood)
+        return self.likelihood
 
     def with_seed_share(self, share: float) -> "Delta":
         """With only this share of the part of `refit`'s variance that stands for the seed."""
@@ -213,7 +194,7 @@ class Delta(Predictor):
         new = covariance_with(
             old,
             estimator=estimator or old.estimator,
-            rank=old.rank if rank is None else _checked_rank(rank),
+            rank=old.rank if rank is None else checked_rank(rank),
         )
         for spectrum in (old.spectra[name] for name in new.matrices):
             if new.rank > len(spectrum.values) and not spectrum.complete:
@@ -221,7 +202,7 @@ class Delta(Predictor):
                     f"rank is {new.rank}, but the fit holds {len(spectrum.values)} eigenpairs. "
                     "Fit again with the larger rank."
                 )
-        new = new if l2 is None else _damped(new, _checked_l2(l2))
+        new = new if l2 is None else new.damped(checked_l2(l2))
         spectrum = new.inverted
         rounding = torch.finfo(spectrum.vectors.dtype).eps * float(spectrum.values[0])
         if new.damping < old.damping and l2 is not None and rounding > 0.01 * new.l2:
@@ -252,12 +233,9 @@ class Delta(Predictor):
         examples = self.rows.held_out(validation, "validation")
         derivatives = self._network.derivatives(examples.inputs)
         targets = self.likelihood.checked_targets(examples.targets, derivatives.width)
-        grid = [_damped(covariance, l2 * 10 ** (step / 4)) for step in range(-8, 21)]
         quantity, room = self._quantity(derivatives, None, "logit"), self._budget.for_chunks
-        outputs, stds = deviations(derivatives, examples.inputs, quantity, grid, room)
-        score = self.noise_model.predictive_nll
-        losses = [score(outputs, std.double().square(), targets.cpu()).mean() for std in stds[:, 0]]
-        return self.using(l2=grid[int(torch.stack(losses).argmin())].l2)
+        problem = Problem(derivatives, Examples(examples.inputs, targets), self.noise_model, room)
+        return self.using(l2=held_out.best_l2(problem, quantity, covariance.damped(l2)))
 
     def predict(
         self, inputs: Any, *, outputs: Sequence[int] | None = None, scale: str = "probability"
@@ -360,23 +338,3 @@ class Delta(Predictor):
 def _private_copy(model: nn.Module, device: torch.device | str | None = None) -> nn.Module:
     """Without torch.compile's wrapper, whose graphs hide the layers."""
     return working_copy(getattr(model, "_orig_mod", model), device).eval()
-
-
-def _damped(covariance: Covariance, l2: float) -> Covariance:
-    influence = covariance.influence and replace(covariance.influence, l2=l2)
-    return replace(covariance, l2=l2, influence=influence)
-
-
-def _checked_rank(rank: Any) -> int:
-    if not isinstance(rank, Integral) or int(rank) < 1:
-        raise ValueError(f"rank must be a whole number of at least 1, or 'auto', not {rank!r}.")
-    return int(rank)
-
-
-def _checked_l2(l2: Any) -> float:
-    if not isinstance(l2, Real) or not 0 < float(l2) < math.inf:
-        raise ValueError(
-            f"l2 must be positive, not {l2!r}: without it a network's curvature has no inverse. "
-            "For a model trained with no L2 penalty, use l2='auto'."
-        )
-    return float(l2)

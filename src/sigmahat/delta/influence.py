@@ -7,14 +7,14 @@ changes of its weight, and r²/(1 − h)², which is right for leaving it out.
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sigmahat.core.examples import spans
-from sigmahat.core.likelihoods import Gaussian, Heteroscedastic, Likelihood
+from sigmahat.core.likelihoods import Gaussian, Heteroscedastic, Likelihood, Normal
 from sigmahat.core.progress import progress_bar
 from sigmahat.delta.interpolation import error_corrections
 from sigmahat.delta.linear_model import LinearModel
@@ -49,6 +49,15 @@ class Influence:
     """In regression, new rows have the factor times (training's noise variance + the floor)."""
     gain: float = 1.0
     """Multiplies the whole covariance, as held-out rows ask."""
+
+    def noise_model(self, likelihood: Likelihood) -> Likelihood:
+        """Training's likelihood, with the noise that is expected of new rows."""
+        if not self.noise_factors:
+            return likelihood
+        assert isinstance(likelihood, Normal)
+        if isinstance(likelihood, Heteroscedastic):
+            likelihood = replace(likelihood, floors=tuple(self.noise_floors))
+        return likelihood.widened(torch.tensor(self.noise_factors, dtype=torch.float64))
 
 
 class _Examples(NamedTuple):

@@ -1,8 +1,11 @@
 """What a fit is asked for, and whether that fits in its memory."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
 
 import torch
 
@@ -101,3 +104,18 @@ class Request:
             f"Rank {rank} with {problem.derivatives.size:,} weights",
             *ways_out,
         )
+
+
+def checked_rank(rank: Any) -> int:
+    if not isinstance(rank, Integral) or int(rank) < 1:
+        raise ValueError(f"rank must be a whole number of at least 1, or 'auto', not {rank!r}.")
+    return int(rank)
+
+
+def checked_l2(l2: Any) -> float:
+    if not isinstance(l2, Real) or not 0 < float(l2) < math.inf:
+        raise ValueError(
+            f"l2 must be positive, not {l2!r}: without it a network's curvature has no inverse. "
+            "For a model trained with no L2 penalty, use l2='auto'."
+        )
+    return float(l2)

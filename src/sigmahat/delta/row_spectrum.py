@@ -23,6 +23,7 @@ from sigmahat.delta.spectrum import Spectrum
 from sigmahat.delta.unit_gram import gram_by_units, gram_work
 
 _BLOCK, _STREAMED_BLOCK = 48, 192
+_NEGLIGIBLE = 1e-7  # of λ
 _RECOMPUTING = 2000  # about what a row costs to compute, in multiply-adds per weight
 
 
@@ -95,11 +96,15 @@ class RowSpectrum:
         most = min(matrix.height, matrix.width)
         values, vectors, residual, _ = self._solver.top(min(rank, most), l2)
         complete = rank >= most
-        if self._route == "kernel":
-            # A direction whose eigenvalue is lost in rounding belongs to the remainder.
-            real = max(1, int((values > 8 * torch.finfo(values.dtype).eps * values[0]).sum()))
+        # A direction whose eigenvalue is lost in rounding belongs to the remainder. Outside the
+        # kernel route that just saves room, so it is done only where it can make no difference.
+        rounding = 8 * torch.finfo(values.dtype).eps * values[0]
+        if self._route == "kernel" or (not residual and rounding < _NEGLIGIBLE * l2):
+            real = max(1, int((values > rounding).sum()))
             complete |= real < len(values)
-            values, vectors = values[:real], self._lift(vectors[:, :real])
+            values, vectors = values[:real], vectors[:, :real].contiguous()
+        if self._route == "kernel":
+            vectors = self._lift(vectors)
         return Spectrum(
             values.double().cpu().clamp_min(0), vectors, complete, matrix.trace, residual
         )

@@ -19,7 +19,8 @@ from sigmahat.delta.unit_matrix import (
     work_per_example,
 )
 
-_PASS = 6  # about what a second backward pass costs, in multiply-adds per weight and example
+# About what a second backward pass costs for one example, in multiply-adds.
+_PER_WEIGHT, _PER_UNIT = 6, 500
 
 
 def is_quicker_by_units(problem: Problem, rank: int) -> bool:
@@ -27,8 +28,9 @@ def is_quicker_by_units(problem: Problem, rank: int) -> bool:
         return False
     count, size = len(problem.examples), problem.derivatives.size
     units, products = sum(layer.units for layer in layers), min(size, 3 * rank + 64)
-    work = count * (work_per_example(layers) + units * _PASS * size) + products * size**2
-    return work < products * count * _PASS * size
+    one_pass = count * (_PER_WEIGHT * size + _PER_UNIT * units)
+    work = count * work_per_example(layers) + units * one_pass + products * size**2
+    return work < products * one_pass
 
 
 def hessian_by_units(

@@ -24,9 +24,10 @@ def losses_and_gradient(
     ):
         columns = targets.reshape(members, batch, -1).mT.to(outputs.dtype)
         return _heteroscedastic(outputs, columns, likelihood.variance, losses.beta)
-    rows = outputs.mT.reshape(-1, width).requires_grad_()
-    each = losses(rows, targets, adversarial)
-    gradient = torch.autograd.grad(each.sum(), rows)[0]
+    with torch.inference_mode(False), torch.enable_grad():
+        rows = outputs.mT.reshape(-1, width).clone().requires_grad_()
+        each = losses(rows, targets.clone(), adversarial)
+        gradient = torch.autograd.grad(each.sum(), rows)[0]
     return each.detach(), gradient.view(members, batch, width).mT.contiguous()
 
 

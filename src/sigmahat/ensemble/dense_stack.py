@@ -24,6 +24,8 @@ class DenseStack(Group):
     ) -> None:
         self._networks, self._state = networks, stacks.state_of(networks)
         self._layers = [stacked_layer(spec, self._state) for spec in specs]
+        assert isinstance(task.examples.inputs, Tensor)
+        self._inputs = task.examples.inputs
         super().__init__(members, task)
 
     def tensors(self) -> dict[str, Tensor]:
@@ -61,23 +63,23 @@ class DenseStack(Group):
         )
 
         def step() -> None:
-            self._find_gradients()
-            self._penalise(weights)
-            count.add_(1)
-            adam()
+            with torch.inference_mode():  # which spares each operation autograd's bookkeeping
+                self._find_gradients()
+                self._penalise(weights)
+                count.add_(1)
+                adam()
 
         return step
 
     def _find_gradients(self) -> None:
-        task = self.task
-        batch = task.examples[self._rows]
-        assert isinstance(batch.inputs, Tensor)
-        inputs = batch.inputs.reshape(len(self.members), task.batch_size, -1).mT
-        losses, by_inputs = self._pass(inputs, batch.targets, adversarial=False)
+        task, shape = self.task, (len(self.members), self.task.batch_size, -1)
+        inputs = self._inputs.index_select(0, self._rows).reshape(shape).mT
+        targets = task.examples.targets.index_select(0, self._rows)
+        losses, by_inputs = self._pass(inputs, targets, adversarial=False)
         self._total += losses
         if task.epsilons:
-            moved = inputs + task.epsilons[0].reshape(-1, 1) * by_inputs.sign_()
-            self._pass(moved, batch.targets, adversarial=True)
+            moved = inputs.addcmul(task.epsilons[0].reshape(-1, 1), by_inputs.sign_())
+            self._pass(moved, targets, adversarial=True)
 
     def _pass(self, values: Tensor, targets: Tensor, adversarial: bool) -> tuple[Tensor, Tensor]:
         """Forward and backward. Returns the losses and, if FGSM needs it, the inputs' gradient."""

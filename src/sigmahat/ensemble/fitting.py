@@ -114,9 +114,6 @@ class MemberTrainer:
         return [network.eval() for network in networks], history
 
 
-Workshop, roster = MemberTrainer, make_members  # until sigmahat.pipeline is gone
-
-
 def _require_factory(make_model: Factory) -> None:
     if isinstance(make_model, nn.Module) or not callable(make_model):
         raise TypeError(
