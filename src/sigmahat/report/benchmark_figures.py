@@ -1,37 +1,53 @@
 """Figures of a benchmark."""
 
+from itertools import product
+
 import pandas as pd
-import seaborn as sns
-from matplotlib.figure import Figure
+from matplotlib.axes import Axes
 
-from sigmahat.report.labels import LABELS
-from sigmahat.report.style import COLOURS, GUIDE, panels, shared_legend
+from sigmahat.report import views
+from sigmahat.report.style import GUIDE, Sheet, line_of
+from sigmahat.report.summary import Summary
+from sigmahat.report.terms import term
+
+_IDEALS = {"size": 1, "r2": 1, "coverage_of_mean": 0.95, "coverage_of_truth": 0.95}
+_LONGEST_TITLE = 40
 
 
-def scores(quality: pd.DataFrame) -> Figure:
+def scores(summary: Summary) -> Sheet:
     """Each method's NLL with its standard error, a panel per data set."""
-    sets = quality[quality.metric == "nll"].groupby("data", sort=False)
-    figure = panels(len(sets), 4)
-    for axes, (data, rows) in zip(figure.axes, sets, strict=True):
-        for place, row in enumerate(rows.itertuples()):
-            label = LABELS[row.method]
-            axes.errorbar(
-                place, row.value, row.standard_error, fmt="o", color=COLOURS[label], label=label
-            )
+    nll = summary.tables["quality"].query("metric == 'nll'")
+    sets, methods = nll.groupby("data", sort=False), list(nll.method.unique())
+    sheet = _sheet(summary, len(sets), methods)
+    for axes, (data, rows) in zip(sheet.panels, sets, strict=True):
+        _dots(axes, summary, methods, rows, "value")
         if "paper" in rows and rows.paper.notna().any():
-            axes.axhline(rows.paper.iloc[0], label="Published", **GUIDE)
-        axes.set_title(str(data), parse_math=False)
-        axes.set(xticks=[], xlim=(-0.6, len(rows) - 0.4), ylabel="NLL")
-    shared_legend(figure)
-    return figure
+            axes.axvline(rows.paper.iloc[0], label="published", **GUIDE)
+        axes.set(title=str(data)[-_LONGEST_TITLE:], xlabel=term("nll").label)
+    return sheet
 
 
-def truth(table: pd.DataFrame) -> Figure:
-    ideals = {"size": 1, "r2": 1, "coverage_of_mean": 0.95, "coverage_of_truth": 0.95}
-    figure, named = panels(len(ideals), 2), table.assign(method=table.method.map(LABELS))
-    for axes, (column, ideal) in zip(figure.axes, ideals.items(), strict=True):
-        sns.barplot(named, x="data", y=column, hue="method", palette=COLOURS, saturation=1, ax=axes)
-        axes.axhline(ideal, label="ideal", **GUIDE)
-        axes.set(xlabel=None, ylabel=LABELS[column])
-    shared_legend(figure)
-    return figure
+def truth(summary: Summary) -> Sheet:
+    table = summary.tables["truth"]
+    sets, methods = table.groupby("data", sort=False), list(table.method.unique())
+    sheet = _sheet(summary, len(sets) * len(_IDEALS), methods)
+    for axes, ((data, rows), column) in zip(sheet.panels, product(sets, _IDEALS), strict=True):
+        _dots(axes, summary, methods, rows, column)
+        axes.axvline(_IDEALS[column], **GUIDE)
+        axes.set(title=str(data)[-_LONGEST_TITLE:], xlabel=term(column).label)
+    return sheet
+
+
+def _sheet(summary: Summary, count: int, methods: list[str]) -> Sheet:
+    sheet = Sheet(count, height=0.22 * len(methods) + 0.2)
+    sheet.name_rows([views.label(summary, method) for method in methods])
+    for axes in sheet.panels:
+        axes.locator_params("x", nbins=3)
+        axes.margins(x=0.1)
+    return sheet
+
+
+def _dots(axes: Axes, summary: Summary, methods: list[str], rows: pd.DataFrame, x: str) -> None:
+    for row in rows.to_dict("records"):
+        place, colour = methods.index(row["method"]), line_of(summary, row["method"])["color"]
+        axes.errorbar(row[x], place, xerr=row.get("standard_error"), fmt="o", color=colour)

@@ -1,50 +1,34 @@
 """Draw one of a study's figures."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from matplotlib.figure import Figure
-
-from sigmahat.core.storage import Stored
-from sigmahat.data.simulated import SIMULATIONS
 from sigmahat.report import benchmark_figures, figures, quality_figures
-from sigmahat.report.paper import paper_for
-from sigmahat.report.style import use_style
+from sigmahat.report.quality_figures import curve_panels
+from sigmahat.report.style import Sheet, use_style
 from sigmahat.report.summary import Summary
+
+_DRAWERS: dict[str, Callable[[Summary], Sheet]] = {
+    "scatter": figures.scatter,
+    "by_rank": figures.by_rank,
+    "by_replicates": figures.by_replicates,
+    "spectrum": figures.spectrum,
+    "calibration": partial(curve_panels, names=("reliability", "risk_coverage", "calibration")),
+    "shift": partial(curve_panels, names=("noise", "rotation")),
+    "extremes": quality_figures.extremes,
+    "bands": quality_figures.bands,
+    "scores": benchmark_figures.scores,
+    "truth": benchmark_figures.truth,
+}
 
 
 def draw(name: str, summary: Summary, path: Path) -> None:
-    facts, tables, arrays = summary.facts, summary.tables, Stored({}, summary.arrays)
-    source, encoder = facts["study"]["data"]["source"], facts.get("encoder")
-    paper = paper_for(source, facts["study"]["model"]["source"])
-    stds = {k.removeprefix("delta_"): v for k, v in arrays.group("std").items()}
-
-    def curves(*names: str) -> Callable[[], Figure]:
-        return lambda: quality_figures.curve_panels(tables["curves"], names)
-
-    drawers: dict[str, Callable[[], Figure]] = {
-        "scores": lambda: benchmark_figures.scores(tables["quality"]),
-        "truth": lambda: benchmark_figures.truth(tables["truth"]),
-        "scatter": lambda: figures.scatter(
-            stds["reference"],
-            {k: stds[k] for k in tables["regression"].estimator.unique()},
-            tables["regression"],
-            paper,
-        ),
-        "by_rank": lambda: figures.by_rank(tables["regression"], paper),
-        "by_replicates": lambda: figures.by_replicates(tables["regression"], paper),
-        "spectrum": lambda: figures.spectrum(tables["spectrum"], tables["penalty"].l2.mean()),
-        "calibration": curves("reliability", "risk_coverage", "calibration"),
-        "shift": curves("noise", "rotation"),
-        "by_members": curves(*(f"members_{m}" for m in ("error", "rmse", "nll", "brier", "crps"))),
-        "extremes": lambda: quality_figures.extremes(
-            arrays.group(f"extremes/{facts['recommended']}"),
-            encoder["class_names"],
-            encoder["feature_names"],
-        ),
-        "bands": lambda: quality_figures.bands(
-            arrays.group("bands"), list(facts["methods"]), SIMULATIONS[source]
-        ),
-    }
+    """As a PNG. Any other figure, by_X, shows the curves that a method has named X_METRIC."""
     use_style()
-    drawers[name]().savefig(path, format="png", dpi=100)
+    if name in _DRAWERS:
+        sheet = _DRAWERS[name](summary)
+    else:
+        curves, prefix = summary.tables["curves"].curve.unique(), f"{name.removeprefix('by_')}_"
+        sheet = curve_panels(summary, [curve for curve in curves if curve.startswith(prefix)])
+    sheet.save(path)

@@ -1,108 +1,116 @@
 """The paper's Figures 2, 3 and 4, and the eigenvalue spectrum."""
 
-from collections.abc import Mapping
+import math
+from itertools import product
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import seaborn as sns
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
-from sigmahat.core.storage import Array
-from sigmahat.report.labels import LABELS
-from sigmahat.report.paper import Paper
-from sigmahat.report.style import COLOURS, GUIDE, panels, shared_legend
+from sigmahat.evaluate.comparison import compare
+from sigmahat.report import views
+from sigmahat.report.style import GUIDE, PALETTE, Sheet, line_of, use_log_scale
+from sigmahat.report.summary import Summary
 from sigmahat.report.tables import at_largest
+from sigmahat.report.terms import term, written
 
 _PAPER: dict[str, Any] = {"color": "black", "linestyle": ":", "linewidth": 1.3}
+_AXES = {"rank": "Eigenpairs K", "replicates": "Networks B"}
+_MOST_POINTS = 20_000
 
 
-def scatter(
-    bootstrap: Array, stds: Mapping[str, Array], regression: pd.DataFrame, paper: Paper | None
-) -> Figure:
-    """Figure 2: the first repetition against the DRWI bootstrap, a panel per estimator."""
-    fits = at_largest(regression, "replicates", "rank").query(
-        "bootstrap == 'drwi' and repetition == 0"
-    )
-    figure = panels(len(stds), 4 if len(stds) > 6 else 3)
-    for axes, fit in zip(figure.axes, fits.itertuples(), strict=True):
-        label = LABELS[fit.estimator]
-        x, y = stds[fit.estimator].ravel(), bootstrap.ravel()
-        sns.scatterplot(x=x, y=y, ax=axes, color=COLOURS[label], s=7, alpha=0.35, linewidth=0)
-        ends = np.array([0, x.max()])
-        axes.plot(ends, fit.intercept + fit.slope * ends, color="black", linewidth=1.3, label="fit")
-        axes.axline((0, 0), slope=1, label="equal size", **GUIDE)
-        title = f"{label}: R² = {fit.r2:.2f}, slope = {fit.slope:.2f}"
-        if paper and fit.estimator == "opg":
-            title += f"\n(paper: R² = {paper.r2:.2f}, slope {paper.slope})"
-        axes.set(
-            title=title, xlim=(0, None), ylim=(0, None), xlabel=f"Estimated σ (K = {fit.rank})"
+def scatter(summary: Summary) -> Sheet:
+    """Figure 2: a panel per method, with the points of its first repetition."""
+    scores, scale = views.by_method(summary), views.target_scale(summary)
+    methods = [name for name in scores.index if f"std/{name}" in summary.arrays]
+    reference = summary.arrays["std/reference"] * (scale or 1.0)
+    shown = slice(None, None, math.ceil(reference.size / _MOST_POINTS))
+    sheet, units = Sheet(len(methods)), "" if scale else ", standardised"
+    for axes, method in zip(sheet.panels, methods, strict=True):
+        std, line = summary.arrays[f"std/{method}"] * (scale or 1.0), line_of(summary, method)
+        points: dict[str, Any] = {"color": line["color"], "markersize": 2.5, "markeredgewidth": 0}
+        axes.plot(std[shown].ravel(), reference[shown].ravel(), "o", alpha=0.35, **points)
+        fit, ends = compare(reference, std), np.array([0, std.max()])
+        axes.plot(ends, fit.intercept + fit.slope * ends, "k", linewidth=1.2, label="best fit")
+        axes.axline((0, 0), slope=1, label="equal error bars", **GUIDE)
+        r2, size = (written(name, scores.loc[method, name]) for name in ("r2", "size"))
+        axes.set(title=f"{line['label']}\nR² = {r2}, size = {size}", xlim=(0, None), ylim=(0, None))
+        axes.set(xlabel=f"Its σ{units}", ylabel="The bootstrap's σ")
+    return sheet
+
+
+def by_rank(summary: Summary) -> Sheet:
+    """Figure 3, of the methods that were tried at several K, if any were."""
+    rows = at_largest(views.regression(summary), "replicates")
+    rows = rows.drop_duplicates(["method", "bootstrap", "rank", "repetition"], keep="last")
+    varied = rows.groupby("method")["rank"].transform("nunique") > 1
+    rows = rows[varied] if varied.any() else rows
+    sheet = _agreement_along("rank", rows, summary, spare_panels=1)
+    axes = sheet.panels[-1]  # ε is the same against either bootstrap
+    for method, own in rows.groupby("method", sort=False):
+        _mean_and_range(axes, own.groupby("rank").max_error, line_of(summary, method))
+    axes.set(xlabel=_AXES["rank"], ylabel=term("max_error").label)
+    if (rows.max_error > 0).any():
+        use_log_scale(axes)
+    return sheet
+
+
+def by_replicates(summary: Summary) -> Sheet:
+    """Figure 4."""
+    return _agreement_along("replicates", at_largest(views.regression(summary), "rank"), summary)
+
+
+def spectrum(summary: Summary) -> Sheet:
+    sheet, l2 = Sheet(1), summary.tables["penalty"].l2.mean()
+    (axes,), matrices = sheet.panels, summary.tables["spectrum"].groupby("matrix", sort=False)
+    for place, (matrix, own) in enumerate(matrices):
+        # One matrix often lies on another, which shows through its dashes.
+        line = {"color": PALETTE[2 + place], "linestyle": ("-", "--", "-.")[place % 3]}
+        _mean_and_range(
+            axes, own.groupby("number").eigenvalue, line | {"label": term(matrix).label}
         )
-        axes.locator_params("x", nbins=5)
-        axes.set_ylabel(f"Bootstrap σ (B = {fit.replicates})")
-    figure.axes[0].legend(loc="lower right")
-    return figure
+    axes.axhline(l2, label=f"λ = {l2:.3g}", **GUIDE)
+    axes.set(xlabel="Eigenvalue number", ylabel="Eigenvalue, λ included")
+    use_log_scale(axes)
+    return sheet
 
 
-def by_rank(regression: pd.DataFrame, paper: Paper | None) -> Figure:
-    """Figure 3."""
-    rows = at_largest(regression, "replicates").query("estimator != 'hybrid'")
-    title = f"B = {rows.replicates.max()}"
-    return _curves(rows, "rank", ("r2", "slope", "max_error"), title, paper)
+def _agreement_along(x: str, rows: pd.DataFrame, summary: Summary, spare_panels: int = 0) -> Sheet:
+    """R² and slope against each kind of bootstrap."""
+    kinds, paper = list(rows.bootstrap.unique()), views.paper_of(summary)
+    sheet = Sheet(2 * len(kinds) + spare_panels, height=2)
+    for axes, (quantity, kind) in zip(sheet.panels, product(("r2", "slope"), kinds), strict=False):
+        against = rows[rows.bootstrap == kind]
+        for method, own in against.groupby("method", sort=False):
+            values = own.groupby(x)[quantity]
+            mean, reach = values.mean(), 2 * values.std()
+            _band(
+                axes, mean, mean - reach, mean + reach, line_of(summary, method) | {"marker": "."}
+            )
+        if quantity == "r2":
+            ceiling = against.groupby(x).r2_ceiling.mean()
+            axes.plot(ceiling, label="ceiling of R²", color="0.75", linewidth=4, zorder=1)
+        else:
+            axes.axhline(1, label="slope of 1", **GUIDE)
+        if paper:
+            stable = paper.stable_rank if x == "rank" else paper.stable_replicates
+            axes.axvline(stable, label="paper: stable from here", **_PAPER)
+        title = summary.facts["populations"][kind]
+        axes.set(title=title, xlabel=_AXES[x], ylabel=term(quantity).label)
+    if paper:
+        sheet.panels[0].axhline(paper.r2, label="paper's R²", **_PAPER | {"linestyle": "-."})
+    return sheet
 
 
-def by_replicates(regression: pd.DataFrame, paper: Paper | None) -> Figure:
-    """Figure 4. The error ε does not depend on B."""
-    rows = at_largest(regression, "rank")
-    return _curves(rows, "replicates", ("r2", "slope"), f"K = {rows['rank'].max()}", paper)
+def _mean_and_range(axes: Axes, values: Any, line: dict[str, Any]) -> None:
+    """For a log axis, on which a band of ± 2 sd would run below zero."""
+    _band(axes, values.mean(), values.min(), values.max(), line)
 
 
-def _curves(
-    rows: pd.DataFrame, x: str, quantities: tuple[str, ...], fixed: str, paper: Paper | None
-) -> Figure:
-    figure = Figure((10, 0.9 + 2.3 * len(quantities)), layout="constrained")
-    kinds = rows.bootstrap.unique()
-    grid = figure.subplots(len(quantities), len(kinds), sharex=True, sharey="row", squeeze=False)
-    for column, bootstrap in enumerate(kinds):
-        grid[0, column].set_title(f"Against the {LABELS[bootstrap]}, {fixed}")
-        for axes, quantity in zip(grid[:, column], quantities, strict=True):
-            # ε spans decades, and on a log axis a band of ± 2 sd would run below zero.
-            logarithmic = quantity == "max_error" and (rows.max_error > 0).all()
-            band = ("pi", 100) if quantity == "max_error" else ("sd", 2)
-            _lines(axes, rows[rows.bootstrap == bootstrap], x, quantity, "estimator", band, "o")
-            axes.set(xlabel=LABELS[x], ylabel=LABELS[quantity])
-            axes.set_yscale("log" if logarithmic else "linear")
-            if quantity == "r2":
-                ceiling = rows[rows.bootstrap == bootstrap].groupby(x).r2_ceiling.mean()
-                axes.plot(ceiling, label="ceiling of R²", color="0.6", linewidth=3, zorder=1)
-            if quantity == "slope":
-                axes.axhline(1, label="equal size", **GUIDE)
-            if paper:
-                stable = paper.stable_rank if x == "rank" else paper.stable_replicates
-                axes.axvline(stable, label="paper: stable from here", **_PAPER)
-        if paper and bootstrap == "drwi":
-            grid[0, column].axhline(paper.r2, label="paper's R²", **_PAPER | {"linestyle": "-."})
-    shared_legend(figure)
-    return figure
-
-
-def spectrum(eigenvalues: pd.DataFrame, l2: float) -> Figure:
-    figure = Figure((7.5, 4.2), layout="constrained")
-    axes = figure.add_subplot()
-    _lines(axes, eigenvalues, "number", "eigenvalue", "matrix", ("pi", 100), None)
-    axes.axhline(l2, label=f"λ = {l2:g}", **GUIDE)
-    axes.set(yscale="log", xlabel="Eigenvalue number k", ylabel="Eigenvalue, λ included")
-    shared_legend(figure)
-    return figure
-
-
-def _lines(
-    axes: Axes, rows: pd.DataFrame, x: str, y: str, hue: str, band: Any, marker: str | None
+def _band(
+    axes: Axes, mean: pd.Series, low: pd.Series, high: pd.Series, line: dict[str, Any]
 ) -> None:
-    """The mean over the repetitions, with a band."""
-    named = rows.assign(**{hue: rows[hue].map(LABELS)})
-    style = {"palette": COLOURS, "errorbar": band, "marker": marker, "markersize": 5}
-    # The GGN often lies on the Hessian, which shows through its dashes.
-    dashes = dict.fromkeys(COLOURS, "") | {LABELS["ggn"]: (3, 2)}
-    sns.lineplot(named, x=x, y=y, hue=hue, style=hue, dashes=dashes, ax=axes, **style)
+    x = mean.index.to_numpy()
+    axes.plot(x, mean.to_numpy(), **line | ({"marker": "."} if len(x) == 1 else {}))
+    axes.fill_between(x, low.to_numpy(), high.to_numpy(), color=line["color"], alpha=0.15, lw=0)

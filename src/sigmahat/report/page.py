@@ -1,102 +1,119 @@
-"""A study's report, as one HTML file that needs nothing else."""
+"""A study's report: one HTML file that needs nothing else, and a few lines for the terminal."""
 
 import base64
+import shlex
+import textwrap
 from collections.abc import Mapping
 from typing import Any
 
-import pandas as pd
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from sigmahat.report import page_tables as shown
-from sigmahat.report.finding import RIGHT_SIZE, SETTLED_R2, SETTLED_SLOPE, find
-from sigmahat.report.labels import LABELS
-from sigmahat.report.paper import Paper, paper_for
-from sigmahat.report.recommendation import benchmark_finding, methods_table, recommend
+from sigmahat.report import finding, page_tables, recommendation, views
 from sigmahat.report.summary import Summary
+from sigmahat.report.terms import term
 
-_SECTIONS = {
-    "methods": "networks total_s accuracy rmse nll calibrated_nll ece coverage "
-    "r2 r2_ceiling slope size auroc",
+_COLUMNS = {
+    "methods": "r2 size slope total_s networks accuracy rmse nll calibrated_nll auroc",
     "quality": "accuracy rmse nll brier crps ece coverage width aurc entropy mutual_information "
     "score_right score_wrong",
     "calibration": "temperature variance_scale calibrated_nll calibrated_ece calibrated_coverage "
     "conformal_coverage conformal_size",
     "unfamiliar": "auroc fpr95 total_auroc total_fpr95",
 }
-
-
-def comparison_page(
-    settings: Mapping[str, Any],
-    tables: Mapping[str, pd.DataFrame],
-    figures: Mapping[str, bytes],
-    facts: Mapping[str, Any],
-    paper: Paper | None,
-) -> str:
-    """`facts` are the sizes and names that no table holds."""
-    methods = methods_table(tables["quality"], tables["timing"])
-    parts = {name: shown.metrics_table(methods, names.split()) for name, names in _SECTIONS.items()}
-    compared, variance = "regression" in tables, tables.get("variance")
-    return _render(
-        "page.html",
-        settings,
-        figures,
-        facts=facts,
-        paper=paper,
-        classifies="accuracy" in methods,
-        recommendation=recommend(methods),
-        right_size=RIGHT_SIZE,
-        finding=compared and find(tables["regression"], tables["timing"], paper),
-        settled={"r2": SETTLED_R2, "slope": SETTLED_SLOPE},
-        shares=variance is not None and dict(zip(variance.part, variance.share, strict=True)),
-        regression=compared and shown.regression_table(tables["regression_summary"], paper),
-        training=shown.training_table(tables["training_summary"], paper),
-        timing=shown.timing_table(tables["timing"], paper),
-        **parts,
-    )
-
-
-def benchmark_page(
-    settings: Mapping[str, Any], tables: Mapping[str, pd.DataFrame], figures: Mapping[str, bytes]
-) -> str:
-    quality, truth = tables["quality"], tables.get("truth")
-    metrics = ("nll", "rmse", "coverage", "crps", "accuracy", "brier", "ece")
-    scores = {LABELS[name]: quality[quality.metric == name] for name in metrics}
-    return _render(
-        "benchmark.html",
-        settings,
-        figures,
-        finding=benchmark_finding(quality, truth),
-        truth=truth is not None and shown.truth_table(truth),
-        scores={name: shown.benchmark_table(rows) for name, rows in scores.items() if len(rows)},
-    )
-
-
-def _render(
-    template: str, settings: Mapping[str, Any], figures: Mapping[str, bytes], **parts: Any
-) -> str:
-    loader = PackageLoader("sigmahat.report", ".")
-    environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
-    return environment.get_template(template).render(
-        study=settings,
-        settings=yaml.safe_dump(
-            dict(settings), sort_keys=False, default_flow_style=None, allow_unicode=True
-        ),
-        figures={name: base64.b64encode(png).decode() for name, png in figures.items()},
-        **parts,
-    )
+_BENCHMARK_METRICS = ("nll", "rmse", "coverage", "crps", "accuracy", "brier", "ece")
+_TERMINAL_COLUMNS = 100
 
 
 def page(summary: Summary, figures: Mapping[str, bytes]) -> str:
-    study, facts = summary.facts["study"], summary.facts
-    if "trials" in summary.tables:
-        return benchmark_page(study, summary.tables, figures)
-    more = {"calibration_rows": facts["rows"]["calibration"], **facts["rows"]}
-    more["l2"] = summary.tables["penalty"].l2.mean()
-    paper = paper_for(study["data"]["source"], study["model"]["source"])
-    return comparison_page(study, summary.tables, figures, facts | more, paper)
+    """`figures` are PNG files, by name."""
+    settings, is_benchmark = dict(summary.facts["study"]), views.is_benchmark(summary)
+    if not is_benchmark:
+        settings.pop("benchmark", None)
+    loader = PackageLoader("sigmahat.report", ".")
+    environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
+    return environment.get_template("benchmark.html" if is_benchmark else "page.html").render(
+        facts=summary.facts,
+        study=settings,
+        settings=yaml.safe_dump(
+            settings, sort_keys=False, default_flow_style=None, allow_unicode=True
+        ),
+        figures={name: base64.b64encode(png).decode() for name, png in figures.items()},
+        term=term,
+        **(_benchmark_parts if is_benchmark else _comparison_parts)(summary),
+    )
 
 
 def finding_text(summary: Summary) -> str:
-    name = summary.facts["study"]["name"]
-    return f"{name}\nReport: results/{name}/report.html\n"
+    """What the terminal ends with. Paths and commands are not wrapped, so they can be copied."""
+    steps = {"Report": f"{_folder(summary)}/report.html"}
+    if views.is_benchmark(summary):
+        headline, details = finding.benchmark_finding(summary)
+        paragraphs = [headline, *details[:2]]
+    else:
+        advice, compared = finding.advice(summary), "regression" in summary.tables
+        found = (
+            finding.agreement(summary).headline if compared else finding.best_predictions(summary)
+        )
+        paragraphs = [found, f"{advice.headline} {advice.details[0]}"]
+        steps["Predict"] = _predict_command(summary)
+    steps["Browse"] = "sigmahat ui"
+    paragraphs[0] = f"{summary.facts['study']['name']}: {paragraphs[0]}"
+    lines = list(map(_wrapped, paragraphs))
+    lines += [f"  {name + ':':<9}{step}" for name, step in steps.items()]
+    return "\n".join(lines) + "\n"
+
+
+def _wrapped(paragraph: str) -> str:
+    """A score stays on one line with its name."""
+    joined = paragraph.replace(" = ", "\0=\0")
+    return textwrap.fill(joined, _TERMINAL_COLUMNS).replace("\0", " ")
+
+
+def _folder(summary: Summary) -> str:
+    return f"results/{summary.facts['study']['name']}"
+
+
+def _predict_command(summary: Summary) -> str:
+    return f"sigmahat predict {shlex.quote(_folder(summary))} new.csv --out predictions.csv"
+
+
+def _comparison_parts(summary: Summary) -> dict[str, Any]:
+    tables, scores = summary.tables, views.by_method(summary)
+    parts: dict[str, Any] = {
+        name: page_tables.metrics_table(summary, columns.split())
+        for name, columns in _COLUMNS.items()
+    }
+    if "regression" in tables:
+        parts |= {
+            "agreement": finding.agreement(summary),
+            "regressions": page_tables.regression_tables(summary),
+            "reference_networks": views.reference_networks(summary),
+            "timed_networks": int(scores.networks[views.REFERENCE]),
+        }
+    if "variance" in tables:
+        parts["shares"] = tables["variance"].set_index("part").share.to_dict()
+    return parts | {
+        "advice": finding.advice(summary),
+        "rule": recommendation,
+        "settled": {"r2": finding.SETTLED_R2, "slope": finding.SETTLED_SLOPE},
+        "predict_command": _predict_command(summary),
+        "paper": views.paper_of(summary),
+        "classifies": "accuracy" in scores,
+        "target_scale": views.target_scale(summary),
+        "largest_rank": views.largest_rank(summary),
+        "l2": tables["penalty"].l2.mean(),
+        "matrices": list(map(term, tables["spectrum"].matrix.unique())),
+        "timing": page_tables.timing_table(summary),
+        "training": page_tables.training_table(summary),
+    }
+
+
+def _benchmark_parts(summary: Summary) -> dict[str, Any]:
+    scores = {name: page_tables.benchmark_table(summary, name) for name in _BENCHMARK_METRICS}
+    return {
+        "finding": finding.benchmark_finding(summary),
+        "truth": "truth" in summary.tables and page_tables.truth_table(summary),
+        "scores": {term(name): table for name, table in scores.items() if table},
+        "published": "paper" in summary.tables["quality"],
+    }

@@ -5,6 +5,7 @@ and the Bootstrap in Deep Learning Classification", and by Lakshminarayanan, Pri
 from dataclasses import dataclass
 
 STATISTICS = ("train_accuracy", "test_accuracy", "cost", "gradient_norm")
+NETWORKS = {"drwi": 100, "srwi": 100, "delta": 16}
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The summary tables, with the paper's figures beside ours where it has them."""
 
+import math
 from collections.abc import Sequence
 
 import pandas as pd
@@ -18,8 +19,9 @@ def as_csv(frame: pd.DataFrame) -> str:
 
 
 def at_largest(regression: pd.DataFrame, *columns: str) -> pd.DataFrame:
-    """The rows with the largest `rank`, `replicates`, or both."""
-    return regression[(regression[list(columns)] == regression[list(columns)].max()).all(axis=1)]
+    """Each estimator's rows with its largest `rank`, `replicates`, or both."""
+    largest = regression.groupby("estimator")[list(columns)].transform("max")
+    return regression[(regression[list(columns)] == largest).all(axis=1)]
 
 
 def _summarise(frame: pd.DataFrame, by: list[str], quantities: tuple[str, ...]) -> pd.DataFrame:
@@ -36,6 +38,8 @@ def summarise_training(training: pd.DataFrame, paper: Paper | None) -> pd.DataFr
     if paper:
         summary[["paper_mean", "paper_two_sd"]] = [
             paper.training[row.population][STATISTICS.index(row.quantity)]
+            if row.population in paper.training
+            else (math.nan, math.nan)
             for row in summary.itertuples()
         ]
     return summary
