@@ -69,7 +69,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     predict = commands.add_parser("predict", help="predict with error bars for new data")
     predict.add_argument(
-        "folder", metavar="PREDICTOR", type=Path, help="results/NAME for the recommended one, or a folder in its predictors/"
+        "folder",
+        metavar="PREDICTOR",
+        type=Path,
+        help="results/NAME for the recommended one, or a folder in its predictors/",
     )
     predict.add_argument(
         "data", metavar="DATA", type=Path, help="a table, an .npz, an image or a folder of them"
@@ -123,11 +126,16 @@ def _serve_ui(port: int) -> NoReturn:
             f"There is no {store.DATABASE} in {Path.cwd()}. Run a study here first, or change to "
             "the folder where one ran."
         )
-    store.mend_paths()
-    store.quiet_environment()
+    from sigmahat.study.tracking.connection import local_client
+
+    print("MLflow is starting, and Ctrl-C stops it. Open one of these pages:")
+    for experiment in local_client().search_experiments(order_by=["name"]):
+        if experiment.experiment_id != "0":  # MLflow's own, which is empty
+            page = f"http://127.0.0.1:{port}/#/experiments/{experiment.experiment_id}/runs"
+            page += "?workflowType=machine_learning"
+            print(f"\n{experiment.name}\n  All runs: {page}")
+            print(f"  Methods:  {page}&searchFilter=tags.kind%3D%27method%27", flush=True)
     os.environ.setdefault("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")  # saves 2 GB
-    page = f"http://127.0.0.1:{port}/#/experiments?workflowType=machine_learning"
-    print(f"MLflow is starting at {page} (Ctrl-C stops it)", flush=True)
     address = ("--host", "127.0.0.1", "--port", str(port), "--workers", "1")
     _become(
         "mlflow",

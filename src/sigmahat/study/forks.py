@@ -13,7 +13,7 @@ from contextlib import suppress
 
 ADDRESS = "SIGMAHAT_FORKS"
 THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
-WITHOUT_TORCH = ("prepare", "summarise", "draw", "report", "track")
+WITHOUT_TORCH = ("prepare", "summarise", "draw", "report", "track", "follow")
 
 
 def request(arguments: list[str]) -> int | None:

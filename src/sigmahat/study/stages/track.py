@@ -13,7 +13,7 @@ from sigmahat.study.tracking import local_store
 from sigmahat.study.tracking.models import mirror_models
 from sigmahat.study.tracking.networks import mirror_pack
 from sigmahat.study.tracking.passwords import without_passwords
-from sigmahat.study.tracking.tracker import DESCRIPTION, Tracker, finite
+from sigmahat.study.tracking.tracker import DESCRIPTION, PARENT, Run, Tracker
 
 _DESIGN = {"bootstrap", "delta", "ensemble", "quality", "timing"}
 _COSTS = ["networks", "initial_s", "predict_test_s", "total_s", "speed_up"]
@@ -37,9 +37,8 @@ def run(
                 mirror_pack(tracker, statistics.parent)
             runs = _mirror_methods(tracker, results)
             mirror_models(tracker, {folder: runs[name] for folder, name in _predictors(job)})
-            tracker.delete_outdated()
             tracker.set_status(tracker.parent, "FINISHED")
-            tracker.close()
+            tracker.close(delete_others=True)
     except Exception as error:  # each kind of store has its own errors, and the remedy is the same
         remedy = "tracking.uri and the server" if local_store.other_uri() else "that folder"
         raise OSError(
@@ -69,13 +68,13 @@ def _mirror_study(tracker: Tracker, results: Summary, files: list[Path], report:
     design = tracker.study.model_dump(mode="json", include=_DESIGN)
     params = {f"{a}.{b}": value for a, section in design.items() for b, value in section.items()}
     params["files"] = " ".join(file.name for file in files)  # so that none is left over
-    parent = tracker.mirror("study", tracker.study.name, params, finite(metrics))
+    parent = tracker.mirror(PARENT, tracker.study.name, params, metrics)
     for file in files:
         tracker.attach(parent, file, file.parent.name)
     tracker.attach(parent, report)
 
 
-def _mirror_methods(tracker: Tracker, results: Summary) -> dict[str, Any]:
+def _mirror_methods(tracker: Tracker, results: Summary) -> dict[str, Run]:
     """A run for each method, or in a benchmark for each method on each set."""
     quality, timing, runs = results.tables["quality"], results.tables.get("timing"), {}
     labels = [column for column in ("data", "method") if column in quality]
@@ -90,7 +89,7 @@ def _mirror_methods(tracker: Tracker, results: Summary) -> dict[str, Any]:
             f"method/{name}",
             name + " (recommended)" * best,
             params | {"level": tracker.study.quality.level, "recommended": best},
-            finite(scores),
+            scores,
             tags={DESCRIPTION: f"**{about['label']}.** {about['description']}"},
         )
         tracker.set_status(runs[name], "FINISHED")

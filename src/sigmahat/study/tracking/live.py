@@ -1,29 +1,37 @@
 """Start the follower, which keeps MLflow up with training. Training jobs never wait for it."""
 
 import atexit
-import json
+import os
+import shlex
+import socket
 import subprocess
 import sys
 from contextlib import suppress
 
-from sigmahat.study.graph import Graph
+from sigmahat.study.forks import THREADS
+from sigmahat.study.graph import Graph, Wildcards
 
-_SECONDS_TO_CLOSE = 20
+_SECONDS_TO_END_RUNS = 20
 
 
 def start(graph: Graph) -> None:
-    packs = {
-        study: [str(pack) for split, _, pack in graph.untrained(study) if split.is_main]
-        for study in graph.studies
-    }
-    command = [sys.executable, "-P", "-m", "sigmahat.study.tracking.follower", json.dumps(packs)]
-    quiet = subprocess.DEVNULL  # whatever stops it will stop `track` too, which explains
-    with suppress(OSError):
-        follower = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet)
-        atexit.register(_stop, follower)
+    """As a job, so that it shares the fork server's MLflow with `track`."""
+    packs = [p for name in graph.studies for split, _, p in graph.untrained(name) if split.is_main]
+    command = graph.command("follow")(Wildcards(study=next(iter(graph.studies))), None)
+    ours, theirs = socket.socketpair()
+    with theirs, suppress(OSError):
+        follower = subprocess.Popen(
+            [sys.executable, *shlex.split(command)[1:], "--packs", *packs],
+            stdout=theirs.fileno(),
+            stderr=subprocess.DEVNULL,  # what stops it will stop `track` too, which explains
+            env=os.environ | {THREADS[0]: "1"},
+            start_new_session=True,  # it has work to do after Ctrl-C
+        )
+        atexit.register(_stop, follower, ours)
 
 
-def _stop(follower: subprocess.Popen[bytes]) -> None:
+def _stop(follower: subprocess.Popen[bytes], connection: socket.socket) -> None:
+    connection.close()
     with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
-        follower.communicate(timeout=_SECONDS_TO_CLOSE)  # which closes its input
+        follower.wait(_SECONDS_TO_END_RUNS)
     follower.kill()

@@ -57,6 +57,14 @@ def unfinished(study: str) -> Path:
     return RECEIPTS / study / "unfinished"
 
 
+def mark_unfinished(study: str) -> None:
+    """Its receipts go, so that a return to earlier settings is tracked again."""
+    (mark := unfinished(study)).parent.mkdir(parents=True, exist_ok=True)
+    for receipt in mark.parent.iterdir():
+        receipt.unlink()
+    mark.touch()
+
+
 def folder_of(location: str) -> Path | None:
     """Where a run's or a model's files are, if the local store is the one in use."""
     return None if other_uri() else Path(url2pathname(urlparse(location).path))

@@ -11,7 +11,7 @@ from sigmahat.core import storage
 from sigmahat.study.population import CURVES, STATISTICS, members
 from sigmahat.study.splits import Split
 from sigmahat.study.tracking import local_store
-from sigmahat.study.tracking.tracker import Tracker, finite
+from sigmahat.study.tracking.tracker import Tracker
 
 CHECKPOINT = "checkpoint.safetensors"
 
@@ -30,12 +30,12 @@ def mirror_pack(tracker: Tracker, pack: Path) -> bool:
             f"network/{pack.parents[1].name}/{population}/{number}",
             f"{population}-{number:03}",
             {"population": population, "member": number},
-            finite({name: column[at] for name, column in columns.items()}),
+            {name: column[at] for name, column in columns.items()},
             {step: row[at] for step, row in costs.items()},
         )
-        folder = local_store.folder_of(run.info.artifact_uri)
+        folder = local_store.folder_of(run.location)
         lost = folder and not (folder / CHECKPOINT).exists()
-        if trained and (run.info.status != "FINISHED" or lost):
+        if trained and (run.status != "FINISHED" or lost):
             weights = weights or storage.read(saved, only="weights/")
             with tempfile.TemporaryDirectory() as scratch:
                 (file := Path(scratch, CHECKPOINT)).write_bytes(

@@ -1,0 +1,51 @@
+"""No rule's job: mirror packs while they train, and end the runs that are interrupted."""
+
+import json
+import os
+import select
+import sys
+import time
+from collections.abc import Generator
+from contextlib import suppress
+from pathlib import Path
+
+from sigmahat.study.config.study import Study
+from sigmahat.study.job import STUDIES, Job
+from sigmahat.study.population import CURVES, STATISTICS
+from sigmahat.study.tracking import local_store
+from sigmahat.study.tracking.networks import mirror_pack
+from sigmahat.study.tracking.tracker import Tracker
+
+_SECONDS_BETWEEN_CURVES = 5
+
+
+def run(job: Job, packs: list[Path]) -> None:
+    """Until the run closes the other end of the output. `track` makes up for any failure."""
+    studies = [Study.model_validate(s["study"]) for s in json.loads(os.environ[STUDIES]).values()]
+    followers = [_follow(study, packs) for study in studies]
+    while not select.select([sys.stdout], [], [], 0.5)[0]:
+        for follower in followers:
+            with suppress(Exception):
+                next(follower, None)
+    for study, follower in zip(studies, followers, strict=True):
+        follower.close()
+        if local_store.unfinished(study.name).exists():
+            with suppress(Exception), local_store.turn(study.name):
+                Tracker(study).close()
+
+
+def _follow(study: Study, packs: list[Path]) -> Generator[None, None, None]:
+    """Yields after each look at the study's packs."""
+    with local_store.turn(study.name):
+        # While one of these is untrained, `track` has not begun. From now on it will wait.
+        packs = [p for p in packs if study.folder in p.parents and not (p / STATISTICS).exists()]
+        tracker, due = None, dict[Path, float]()
+        while packs:
+            yield
+            for pack in list(packs):
+                if (pack / CURVES).exists():
+                    due.setdefault(pack, time.monotonic() + _SECONDS_BETWEEN_CURVES)
+                if (pack / STATISTICS).exists() or (pack in due and due[pack] < time.monotonic()):
+                    due.pop(pack, None)
+                    if mirror_pack(tracker := tracker or Tracker(study), pack):
+                        packs.remove(pack)
