@@ -1,45 +1,51 @@
-import pandas as pd
+import math
+import subprocess
+import sys
+
 import pytest
 
-from sigmahat.report.recommendation import recommend
+from sigmahat.report.finding import advice
 
-COLUMNS = ["networks", "total_s", "nll", "r2", "slope", "size", "auroc", "total_auroc"]
-ROWS = {
-    "network": [1, 1, 0.30, None, None, None, 0.7, 0.7],
-    "delta_ggn": [1, 2, 0.30, 0.9, 0.5, 2.0, 0.9, 0.7],
-    "ensemble": [5, 5, 0.25, 0.6, 1.0, 0.5, 0.8, 0.8],
-    "hybrid": [5, 10, 0.25, 0.95, 1.0, 1.0, 0.8, 0.8],
-    "bootstrap": [50, 50, 0.24, None, None, None, 0.8, 0.8],
-}
-
-
-def table(**changes):
-    frame = pd.DataFrame(ROWS, index=COLUMNS, dtype=float).T
-    for method, values in changes.items():
-        frame.loc[method, list(values)] = list(values.values())
-    return frame
+MATCHES = {"slope": 0.9, "size": 1.1}
 
 
 @pytest.mark.parametrize(
-    ("changes", "headline"),
+    ("changes", "choice", "reason"),
     [
-        ({}, "Use the hybrid: error bars of the bootstrap's size, 5.0 times as fast"),
-        (
-            {"delta_ggn": {"slope": 0.9, "size": 1.1}},
-            "GGN estimator: error bars of the bootstrap's size, 25.0",
-        ),
-        ({"hybrid": {"r2": 0.3}}, "Use the bootstrap: no other"),
-        ({"hybrid": {"total_s": 60}}, "Use the bootstrap: here it costs less than the hybrid"),
+        ({}, "moonlight", "match the bootstrap's"),
+        ({"delta_ggn": MATCHES}, "delta_ggn", "Use “Delta, GGN”"),
+        ({"delta_ggn": {"slope": 0.9}}, "moonlight", ""),
+        ({"delta_ggn": {"size": 1.1}}, "moonlight", ""),
+        ({"delta_ggn": {"slope": 0.848, "size": 1.1}}, "delta_ggn", ""),  # shown as 0.85
+        ({"delta_ggn": MATCHES | {"total_s": 120}}, "moonlight", ""),
+        ({"moonlight": {"r2": 0.3}}, "bootstrap", "no other method"),
+        ({"moonlight": {"exportable": False}}, "bootstrap", "no other method"),
+        ({"moonlight": {"total_s": 1100}}, "bootstrap", "costs less"),
+        ({"without": ["bootstrap"]}, "moonlight", "unchecked"),
+        ({"without": ["bootstrap", "moonlight"]}, "delta_opg", "unchecked"),
     ],
 )
-def test_the_cheapest_method_of_the_right_size_is_recommended(changes, headline):
-    assert headline in recommend(table(**changes)).headline
+def test_the_cheapest_exportable_method_that_is_good_enough(make_summary, changes, choice, reason):
+    summary = make_summary(**changes)
+    assert summary.facts["recommended"] == choice
+    assert reason in advice(summary).headline
 
 
-def test_other_needs_and_a_study_without_a_bootstrap():
-    text = " ".join(recommend(table()).details)
-    assert "from the bootstrap (NLL 0.240). For less time, the deep ensemble" in text
-    assert "GGN estimator, going by its uncertainty score (AUROC 0.900)" in text
-    assert recommend(table().drop("bootstrap")).headline.startswith(
-        "Use the deep ensemble. Without"
-    )
+@pytest.mark.parametrize("seconds", [(20, 30, 25), (30, 20, 25), (30, 25, 20), (1.5, 0.2, 0.1)])
+def test_noise_in_close_times_does_not_change_the_choice(make_summary, seconds):
+    names = ("delta_opg", "delta_ggn", "moonlight")
+    changes = {name: MATCHES | {"total_s": s} for name, s in zip(names, seconds, strict=True)}
+    assert make_summary(**changes).facts["recommended"] == "delta_opg"
+
+
+def test_there_is_an_answer_when_nothing_could_be_scored(make_summary):
+    failed = {name: {"nll": math.nan} for name in ("network", "delta_opg", "delta_ggn")}
+    summary = make_summary(without=["bootstrap", "moonlight"], **failed)
+    assert summary.facts["recommended"] == "delta_opg"
+    assert "could be scored" in " ".join(advice(summary).details)
+
+
+def test_recommending_loads_nothing_that_draws_or_renders():
+    code = "import sys, sigmahat.report.recommendation; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
+    assert {"pandas", "matplotlib", "jinja2", "torch"} & set(loaded.split()) == {"pandas"}

@@ -15,9 +15,9 @@ from sigmahat.report.summary import Summary
 from sigmahat.report.tables import at_largest
 from sigmahat.report.terms import term, written
 
-_PAPER: dict[str, Any] = {"color": "black", "linestyle": ":", "linewidth": 1.3}
+_PAPER: dict[str, Any] = {"color": "black", "linewidth": 1.3}
 _AXES = {"rank": "Eigenpairs K", "replicates": "Networks B"}
-_MOST_POINTS = 20_000
+_MOST_POINTS, _MOST_MARKERS = 20_000, 15
 
 
 def scatter(summary: Summary) -> Sheet:
@@ -85,9 +85,7 @@ def _agreement_along(x: str, rows: pd.DataFrame, summary: Summary, spare_panels:
         for method, own in against.groupby("method", sort=False):
             values = own.groupby(x)[quantity]
             mean, reach = values.mean(), 2 * values.std()
-            _band(
-                axes, mean, mean - reach, mean + reach, line_of(summary, method) | {"marker": "."}
-            )
+            _band(axes, mean, mean - reach, mean + reach, line_of(summary, method))
         if quantity == "r2":
             ceiling = against.groupby(x).r2_ceiling.mean()
             axes.plot(ceiling, label="ceiling of R²", color="0.75", linewidth=4, zorder=1)
@@ -95,11 +93,11 @@ def _agreement_along(x: str, rows: pd.DataFrame, summary: Summary, spare_panels:
             axes.axhline(1, label="slope of 1", **GUIDE)
         if paper:
             stable = paper.stable_rank if x == "rank" else paper.stable_replicates
-            axes.axvline(stable, label="paper: stable from here", **_PAPER)
+            axes.axvline(stable, label="paper: stable from here", linestyle=":", **_PAPER)
         title = summary.facts["populations"][kind]
         axes.set(title=title, xlabel=_AXES[x], ylabel=term(quantity).label)
     if paper:
-        sheet.panels[0].axhline(paper.r2, label="paper's R²", **_PAPER | {"linestyle": "-."})
+        sheet.panels[0].axhline(paper.r2, label="paper's R²", linestyle="-.", **_PAPER)
     return sheet
 
 
@@ -112,5 +110,5 @@ def _band(
     axes: Axes, mean: pd.Series, low: pd.Series, high: pd.Series, line: dict[str, Any]
 ) -> None:
     x = mean.index.to_numpy()
-    axes.plot(x, mean.to_numpy(), **line | ({"marker": "."} if len(x) == 1 else {}))
+    axes.plot(x, mean.to_numpy(), marker="." if len(x) <= _MOST_MARKERS else "", **line)
     axes.fill_between(x, low.to_numpy(), high.to_numpy(), color=line["color"], alpha=0.15, lw=0)

@@ -23,6 +23,9 @@ _COLUMNS = {
 }
 _BENCHMARK_METRICS = ("nll", "rmse", "coverage", "crps", "accuracy", "brier", "ece")
 _TERMINAL_COLUMNS = 100
+_TEMPLATES = Environment(
+    loader=PackageLoader("sigmahat.report", "."), autoescape=True, undefined=StrictUndefined
+)
 
 
 def page(summary: Summary, figures: Mapping[str, bytes]) -> str:
@@ -30,9 +33,7 @@ def page(summary: Summary, figures: Mapping[str, bytes]) -> str:
     settings, is_benchmark = dict(summary.facts["study"]), views.is_benchmark(summary)
     if not is_benchmark:
         settings.pop("benchmark", None)
-    loader = PackageLoader("sigmahat.report", ".")
-    environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
-    return environment.get_template("benchmark.html" if is_benchmark else "page.html").render(
+    return _TEMPLATES.get_template("benchmark.html" if is_benchmark else "page.html").render(
         facts=summary.facts,
         study=settings,
         settings=yaml.safe_dump(

@@ -111,7 +111,7 @@ def bands(summary: Summary) -> Sheet:
     inside = (simulation.span[0] <= x) & (x <= simulation.span[1])
     shown = [(views.LONE_NETWORK, inside), *((method, np.ones_like(inside)) for method in methods)]
     sheet = Sheet(len(shown) + 2, height=1.5)
-    sheet.below = 0.3
+    sheet.left, sheet.between, sheet.below = 0.55, 0.6, 0.3  # no axis has a label
     for axes, (method, part) in zip(sheet.panels, shown, strict=False):
         points: dict[str, Any] = {"color": "0.6", "markersize": 1.5, "label": "training data"}
         axes.plot(parts["train_x"], parts["train_y"], ".", **points)

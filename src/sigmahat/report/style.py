@@ -141,4 +141,6 @@ class Sheet:
             row, column = divmod(place, columns)
             x = self.left + column * (width + self.between)
             y = below + (rows - 1 - row) * pitch + self.below
-            axes.set_position((x / _WIDTH, y / height, width / _WIDTH, self._height / height))
+            # The last panel takes what is left of its row.
+            own = _WIDTH - GAP - x if axes is self.panels[-1] else width
+            axes.set_position((x / _WIDTH, y / height, own / _WIDTH, self._height / height))
