@@ -126,15 +126,10 @@ def _serve_ui(port: int) -> NoReturn:
             f"There is no {store.DATABASE} in {Path.cwd()}. Run a study here first, or change to "
             "the folder where one ran."
         )
-    from sigmahat.study.tracking.connection import local_client
+    from sigmahat.study.tracking.views import local_pages
 
     print("MLflow is starting, and Ctrl-C stops it. Open one of these pages:")
-    for experiment in local_client().search_experiments(order_by=["name"]):
-        if experiment.experiment_id != "0":  # MLflow's own, which is empty
-            page = f"http://127.0.0.1:{port}/#/experiments/{experiment.experiment_id}/runs"
-            page += "?workflowType=machine_learning"
-            print(f"\n{experiment.name}\n  All runs: {page}")
-            print(f"  Methods:  {page}&searchFilter=tags.kind%3D%27method%27", flush=True)
+    print(*local_pages(f"http://127.0.0.1:{port}"), "", sep="\n", flush=True)
     os.environ.setdefault("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")  # saves 2 GB
     address = ("--host", "127.0.0.1", "--port", str(port), "--workers", "1")
     _become(

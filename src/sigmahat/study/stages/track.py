@@ -14,6 +14,7 @@ from sigmahat.study.tracking.models import mirror_models
 from sigmahat.study.tracking.networks import mirror_pack
 from sigmahat.study.tracking.passwords import without_passwords
 from sigmahat.study.tracking.tracker import DESCRIPTION, PARENT, Run, Tracker
+from sigmahat.study.tracking.views import save_view_of_methods
 
 _DESIGN = {"bootstrap", "delta", "ensemble", "quality", "timing"}
 _COSTS = ["networks", "initial_s", "predict_test_s", "total_s", "speed_up"]
@@ -36,6 +37,7 @@ def run(
             for statistics in networks:
                 mirror_pack(tracker, statistics.parent)
             runs = _mirror_methods(tracker, results)
+            save_view_of_methods(tracker)
             mirror_models(tracker, {folder: runs[name] for folder, name in _predictors(job)})
             tracker.set_status(tracker.parent, "FINISHED")
             tracker.close(delete_others=True)
