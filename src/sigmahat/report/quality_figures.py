@@ -78,7 +78,8 @@ def _as_images(inputs: Array, captions: Sequence[str]) -> Sheet:
         axes, (row, x) = sheet.panels[number // count], divmod(number % count, _IMAGES_ACROSS)
         shown, y = pixels.transpose(1, 2, 0) if len(pixels) == 3 else pixels.mean(0), 1.4 * row
         axes.imshow(shown, "gray_r", vmin=0, vmax=1, extent=(x + 0.05, x + 0.95, y + 0.9, y))
-        axes.text(x + 0.5, y + 0.95, captions[number].replace(", ", ",\n"), ha="center", va="top")
+        caption = captions[number].replace(", is ", "\nis ")
+        axes.text(x + 0.5, y + 0.95, caption, ha="center", va="top", fontsize=8.5)
     for axes in sheet.panels:
         axes.set(xlim=(0, _IMAGES_ACROSS), ylim=(2.8, 0))
         axes.set_axis_off()

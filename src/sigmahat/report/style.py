@@ -70,7 +70,7 @@ def use_log_scale(axes: Axes) -> None:
     axes.set_yscale("log")
     low, high = axes.get_ylim()
     axes.yaxis.set_major_locator(
-        LogLocator(subs=(1,) if high > 30 * low else (1, 2, 5), numticks=7)
+        LogLocator(subs=(1,) if high > 200 * low else (1, 2, 5), numticks=7)
     )
     axes.yaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_minor_locator(NullLocator())
