@@ -57,6 +57,5 @@ def test_the_workflow_loads_as_a_module(run):
     (run.home / "outer.smk").write_text(MODULE)
     snakemake = (sys.executable, "-m", "snakemake", "--snakefile", "outer.smk", "--cores", "1")
     assert "results/inner/report.html" in run(*snakemake, "--dry-run", "study_all")
-    assert re.search(
-        r"Finished .*study_prepare", run(*snakemake, "--until", "study_prepare", "--", "study_all")
-    )
+    finished = run(*snakemake, "--until", "study_prepare", "--", "study_all")
+    assert re.search(r"Finished .*study_prepare", finished)

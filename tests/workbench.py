@@ -88,15 +88,24 @@ class Workbench:
         settings.setdefault(section, {}).update(changes)
         (self.folder / "study.yaml").write_text(yaml.safe_dump(settings))
 
+    def shorten(self):
+        """Leave only the Delta method."""
+        self.configure("bootstrap", kinds=[])
+        self.configure("ensemble", members=0)
+        self.configure("quality", dropout=False, unfamiliar="none")
+
     def edit(self, file, old, new):
         path = self.folder / file
         assert old in path.read_text()
         path.write_text(path.read_text().replace(old, new))
 
+    @property
+    def environment(self):
+        return os.environ | {"PYTHONPATH": str(self.folder / "tool" / "src")}
+
     def start(self, *arguments, variables=None, **options):
         command = [sys.executable, "-c", "from sigmahat.cli import main; main()", *arguments]
-        environment = os.environ | {"PYTHONPATH": str(self.folder / "tool" / "src")}
-        environment |= variables or {}
+        environment = self.environment | (variables or {})
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         return subprocess.Popen(command, cwd=self.folder, env=environment, **output | options)
 
@@ -108,7 +117,11 @@ class Workbench:
 
     def pending(self):
         """How many jobs of each rule a run would start."""
-        counts = re.findall(r"^(\w+) +(\d+)$", self.run("--dry-run"), re.MULTILINE)
+        return self.jobs_in(self.run("--dry-run"))
+
+    @staticmethod
+    def jobs_in(output):
+        counts = re.findall(r"^(\w+) +(\d+)$", output, re.MULTILINE)
         return {rule: int(count) for rule, count in counts if rule not in ("all", "total")}
 
     def query(self, sql):

@@ -5,12 +5,12 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from sigmahat.report.style import COLOURS, GUIDE, use_style
+from sigmahat.report.style import GUIDE, PALETTE, use_style
 
 _SHOWN = {
     "laplace": ("GGN, or OPG if that is slow", "0.6", "x"),
     "hybrid": ("Hybrid, five networks", "#d55e00", "D"),
-    "refit": ("Refit, one network", COLOURS["Refit"], "o"),
+    "refit": ("Refit, one network", PALETTE[2], "o"),
 }
 
 

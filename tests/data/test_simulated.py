@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from sigmahat.data.catalogue import SIMULATED
 from sigmahat.core import storage
+from sigmahat.data.catalogue import SIMULATED
 from sigmahat.data.readers import read_splits
 from sigmahat.data.simulated import SIMULATIONS
 from sigmahat.data.splits import Splits

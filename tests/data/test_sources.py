@@ -5,12 +5,15 @@ from hypothesis import strategies as st
 from PIL import Image
 from samples import save_stripes
 
-from sigmahat.data import checksums
+from sigmahat.data import checksums, memos
 from sigmahat.data.images import read_pixels
 from sigmahat.data.partition import partition
 from sigmahat.data.readers import read_splits
 from sigmahat.data.settings import Settings
 from sigmahat.study.config.data import Data
+from sigmahat.study.config.study import parse_study
+from sigmahat.study.keys import data_digest
+from sigmahat.study.splits import Split
 
 
 @given(st.lists(st.integers(1, 60), min_size=2, max_size=6), st.integers(-5, 5))
@@ -98,13 +101,20 @@ def test_the_fingerprint_follows_contents_and_settings(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(checksums, "_QUICK_FILES", 0)
     save_stripes(tmp_path / "a", 2)
-    before = Data(source=str(tmp_path / "a")).fingerprint()
-    moved = Data(source=str((tmp_path / "a").rename(tmp_path / "b")))
-    assert moved.fingerprint() == moved.fingerprint() == before
-    assert Data(source=moved.source, image_size=18).fingerprint() != before
+
+    def fingerprint(folder, **settings):
+        data = {"source": str(tmp_path / folder), **settings}
+        found = data_digest(Split(parse_study({"name": "some", "data": data})))
+        memos.save_memos()
+        return found
+
+    before = fingerprint("a")
+    (tmp_path / "a").rename(tmp_path / "b")
+    assert fingerprint("b") == fingerprint("b") == before
+    assert fingerprint("b", image_size=18) != before
     file = tmp_path / "b" / "down" / "0.png"
     file.write_bytes(file.read_bytes()[::-1])
-    assert moved.fingerprint() != before
+    assert fingerprint("b") != before
 
 
 def test_a_setting_that_would_do_nothing_is_refused():

@@ -47,6 +47,21 @@ def test_it_trains_what_autograd_trains(monkeypatch, name):
     assert quick.history[20] == pytest.approx(plain.history[20])
 
 
+@pytest.mark.parametrize("likelihood", ["categorical", "heteroscedastic"])
+def test_it_rounds_as_autograd_does(monkeypatch, likelihood):
+    """Training amplifies rounding, so any other order of operations would change a study's tables."""
+
+    def make():
+        return perceptron(WIDTHS[likelihood], nn.ReLU, nn.ReLU).float()
+
+    data = torch.randn(200, 2, 3), targets(likelihood, 200)
+    short = {"likelihood": likelihood, "l2": 0.01, "steps": 30, "members": 3, "device": "cpu"}
+    quick = sh.Ensemble.fit(make, data, **short)
+    monkeypatch.setattr(groups, "perceptron_layers", lambda *_: None)
+    plain = sh.Ensemble.fit(make, data, **short)
+    assert flat(nn.ModuleList(quick.networks)).equal(flat(nn.ModuleList(plain.networks)))
+
+
 def hooked(register):
     model = mlp()
     getattr(model[0], register)(lambda *_: None)

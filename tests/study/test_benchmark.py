@@ -57,10 +57,11 @@ def test_the_summary_the_report_and_mlflow_hold_the_trials_means(bench):
     assert bench.query(f"{run}'simulated-regression network'") == [(row.value,)]
 
 
-def test_more_repeats_or_sets_run_only_the_new_trials(bench):
-    last = {"summarise": 1, "draw_figures": 1, "write_report": 1, "track": 1}
+def test_more_repeats_or_sets_run_only_the_new_splits(bench):
+    last = {"summarise": 1, "mark": 3, "table": 3, "draw": 2, "report": 1, "track": 1}
+    two_splits = {"prepare": 2, "train": 2, "predict": 4, "score": 2}
     assert bench.pending() == {}
     bench.configure("benchmark", repeats=17)
-    assert bench.pending() == last | {"trial": 2}
+    assert bench.pending() == last | two_splits
     bench.configure("benchmark", repeats=2, sets=["simulated-classes", "digits"])
-    assert bench.pending() == last | {"trial": 2, "check_set": 1}
+    assert bench.pending() == last | two_splits

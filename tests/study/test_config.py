@@ -3,11 +3,12 @@ from pathlib import Path
 import pytest
 import yaml
 
-from sigmahat.pipeline import hardware
-from sigmahat.pipeline.code_keys import code_key
-from sigmahat.pipeline.compute import first_free
-from sigmahat.pipeline.config import ConfigError, parse_study
-from sigmahat.pipeline.planning import make_plan
+from sigmahat.study import hardware
+from sigmahat.study.config.errors import ConfigError
+from sigmahat.study.config.study import parse_study
+from sigmahat.study.devices import first_free
+from sigmahat.study.saved_networks import packs_in
+from sigmahat.study.splits import Split, splits_of
 
 CONFIGS = Path(__file__).parents[2] / "config"
 
@@ -24,7 +25,10 @@ def _empty_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.stem)
 def test_shipped_configs_are_valid(path):
-    assert make_plan(parse_study(yaml.safe_load(path.read_text()))).study.name == path.stem
+    splits = splits_of(parse_study(yaml.safe_load(path.read_text()))).values()
+    assert {(split.study.name, "network" in split.methods) for split in splits} == {
+        (path.stem, True)
+    }
 
 
 @pytest.mark.parametrize(
@@ -42,7 +46,8 @@ def test_the_papers_settings(name, steps, drops, max_rank, timed):
     for count, step in enumerate(drops):
         rates = recipe.rate(step - 1), recipe.rate(step)
         assert rates == pytest.approx((10.0 ** (-3 - count), 10.0 ** (-4 - count)))
-    assert paper.population_sizes().items() >= {"drwi": 100, "srwi": 100, "delta": 16}.items()
+    sizes = {name: each.size for name, each in Split(paper).populations.items()}
+    assert sizes.items() >= {"drwi": 100, "srwi": 100, "delta": 16}.items()
     assert (paper.delta.ranks[-1], paper.timing.rank, paper.timing.replicates) == (
         max_rank,
         timed,
@@ -89,6 +94,8 @@ def test_the_papers_settings(name, steps, drops, max_rank, timed):
         ("benchmark: {sets: [{data: digits, seed: 1}]}", "Valid choices: data, likelihood"),
         ("benchmark: {methods: [paper]}", "needs benchmark.sets"),
         ("benchmark: {sets: [yacht]}", "yacht has numeric targets"),
+        ("model: {watch: arch.json}", "watched file arch.json does not exist"),
+        ("tracking: http://me:secret@127.0.0.1", r"me:\*\*\*@"),
         ("compute: {device: gpu}", "Valid choices: auto, cpu, cuda"),
     ],
 )
@@ -103,27 +110,34 @@ def test_settings_typed_another_way_are_the_same_study():
         "{training: {schedule: [['0', 1e-2]], l2: 1e-3, shuffle: 'True'}, delta: null,"
         " model: {source: mlp, options: {hidden: ['8']}}}"
     )
-    assert make_plan(typed).keys == make_plan(plain).keys
+    assert typed.model_dump() == plain.model_dump()
 
 
-def test_packs_fill_the_gaps_between_those_that_are_trained():
-    first = make_plan(study("{bootstrap: {replicates: 3}, compute: {pack_size: 1}}"))
-    assert first.packs["drwi"] == ["0-0", "1-1", "2-2"]
-    first.networks("drwi", "2-6").parent.mkdir(parents=True)
-    first.networks("drwi", "2-6").touch()
-    later = make_plan(study("{bootstrap: {replicates: 12}, compute: {pack_size: 4}}"))
-    assert later.packs["drwi"] == ["0-1", "2-6", "7-10", "11-11"]
+def packs(text, folder=Path("none")):
+    split = Split(study(text))
+    return packs_in(folder, split, split.populations["drwi"])
 
 
-def test_a_models_key_covers_the_files_that_it_imports(tmp_path):
-    keys = set()
-    for width in (1, 2):
-        (tmp_path / f"{width}/parts").mkdir(parents=True)
-        (tmp_path / f"{width}/net.py").write_text("from parts import body")
-        (tmp_path / f"{width}/parts/body.py").write_text("from .sizes import WIDTH")
-        (tmp_path / f"{width}/parts/sizes.py").write_text(f"WIDTH = {width}")
-        keys.add(code_key(tmp_path / f"{width}/net.py"))
-    assert len(keys) == 2
+def test_packs_fill_the_gaps_between_those_that_are_begun(tmp_path):
+    assert packs("{bootstrap: {replicates: 3}, compute: {pack_size: 1}}") == ["0-0", "1-1", "2-2"]
+    for file in ("2-6/predictor.npz", "2-9/unfinished.npz", "7-8/unfinished.npz"):
+        (tmp_path / file).parent.mkdir()
+        (tmp_path / file).touch()
+    later = packs("{bootstrap: {replicates: 14}, compute: {pack_size: 4}}", tmp_path)
+    assert later == ["0-1", "2-6", "7-8", "9-12", "13-13"]
+
+
+def test_auto_means_cross_validation_and_weights_from_elsewhere_have_no_l2(tmp_path):
+    (tmp_path / "mine.pt").touch()
+    for training, l2 in (("{}", None), ("{l2: auto}", None), ("{l2: 0.5}", 0.5)):
+        assert study(f"{{model: {{weights: mine.pt}}, training: {training}}}").training.l2 == l2
+
+
+def test_a_benchmarks_sets_get_folders_of_their_own():
+    sets = "[digits, {data: digits, model: {options: {hidden: [3]}}}]"
+    splits = splits_of(study(f"{{data: {{}}, benchmark: {{repeats: 2, sets: {sets}}}}}"))
+    assert list(splits) == ["digits-0/", "digits-1/", "digits.2-0/", "digits.2-1/"]
+    assert [split.data_set for split in splits.values()][1:3] == ["digits", "digits (2)"]
 
 
 def test_jobs_take_a_gpu_each():
@@ -147,16 +161,7 @@ def test_jobs_take_a_gpu_each():
 )
 def test_pack_size_follows_the_device(monkeypatch, settings, gpus, size):
     monkeypatch.setattr(hardware, "gpus_here", lambda: gpus)
-    assert make_plan(study(settings)).packs["drwi"][0] == f"0-{size - 1}"
-
-
-def test_a_rule_asks_a_cluster_for_what_it_needs():
-    on_gpus = study("{compute: {device: cuda, memory_gb: 10}}")
-    fit, table = (hardware.requests(on_gpus, stage) for stage in ("decompose", "compare"))
-    assert (fit["gpu"], "gpu" in table) == (1, False)
-    assert "gpu" not in hardware.requests(study("{}"), "train")
-    assert table["mem_mb"](None, 1) < 10_000 < fit["mem_mb"](None, 1)
-    assert fit["runtime"](None, 2) == 2 * fit["runtime"](None, 1)
+    assert packs(settings)[0] == f"0-{size - 1}"
 
 
 def test_the_estimator_is_refit_unless_the_config_names_another():

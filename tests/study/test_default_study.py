@@ -17,6 +17,7 @@ def results(tmp_path_factory):
     command = [sys.executable, "-c", "from sigmahat.cli import main; main()", "run"]
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+    (folder / "terminal.txt").write_text(result.stdout + result.stderr)
     return folder / "results"
 
 
@@ -35,6 +36,17 @@ def test_digits_has_the_full_design_and_the_methods_agree(results):
     }
     assert r2["mean"].min() >= 0.85
     assert "agree closely" in (results / "digits/report.html").read_text()
+
+
+def test_the_terminal_gets_a_screen_and_the_disk_under_100_megabytes(results):
+    lines = (results.parent / "terminal.txt").read_text().splitlines()
+    assert len([line for line in lines if "jobs done" not in line]) <= 30
+    assert "digits: training 239 networks, because they are not saved yet." in lines
+    assert any("sigmahat predict results/cubic" in line for line in lines)
+    (log,) = results.parent.glob(".snakemake/log/*")
+    assert "rule train:" in log.read_text()
+    states = [path.lstat() for path in results.parent.rglob("*")]
+    assert sum({state.st_ino: state.st_size for state in states}.values()) < 100e6
 
 
 def test_on_digits_five_networks_have_the_bootstraps_size(results):
@@ -60,7 +72,7 @@ def test_on_digits_the_default_has_it_from_one_network_and_is_exported(results):
 
 @pytest.mark.parametrize("method", ["ensemble", "bootstrap", "delta_refit", "delta_ggn", "hybrid"])
 def test_cubic_recovers_the_noise_and_doubts_what_lies_outside(results, method):
-    bands = storage.read(next(results.glob("cubic/work/assess-*/result.npz"))).group("bands")
+    bands = storage.read(next(results.glob("cubic/work/summary-*/*.npz"))).group("bands")
     x, (mean, epistemic, noise) = bands["x"][:, 0], bands[f"method/{method}"].T
     left, right = (x > -3) & (x < 0), (x > 0) & (x < 2.4)
     assert [np.median(noise[side]) for side in (left, right)] == pytest.approx([2, 1], rel=0.12)

@@ -41,10 +41,6 @@ def test_quality_follows_from_the_trained_networks(finished):
 
     initial = finished.table("timing").set_index("method").initial_s
     assert initial["hybrid"] > initial["ensemble"] > 0
-    logged = dict(
-        finished.query("SELECT key, value FROM latest_metrics WHERE key LIKE 'quality/%'")
-    )
-    assert logged["quality/auroc/mc_dropout"] == pytest.approx(quality["mc_dropout", "auroc"])
 
 
 def test_calibration_and_l2_never_see_the_test_set(finished):

@@ -34,9 +34,8 @@ wildcard_constraints:
     figure=r"\w+",
 
 
-def everything(wildcards):
+def everything():
     """Keyed files too: Snakemake looks no further than a report that exists."""
-    run.announce()
     return [file for study in graph.studies for file in results_of(Wildcards(study=study))]
 
 
@@ -222,12 +221,6 @@ def adopt_saved_networks():
         folder = graph.population_folder(split, population.name)
         count += adopt(split, population, Path(path("prepare", w)), tuned, folder)
     print(f"Adopted {count:,} networks. Now run the study as usual.")
-
-
-def tidy_results():
-    for study in graph.studies:
-        results_of(Wildcards(study=study))  # so that the graph knows every key in use
-    run.tidy()
 
 
 # ---- Resources. On a cluster, memory and time grow with each attempt.

@@ -79,7 +79,7 @@ rule probe:
 
 
 rule export:
-    """Write predictors/NAME. The receipt is a link to it, and so is lost with it."""
+    """Write a predictor. Only its receipt is declared, since Snakemake deletes outputs beforehand."""
     input:
         data=data,
         tuned=tuned_l2,
@@ -88,7 +88,7 @@ rule export:
         summary=if_recommended(summary),
         others=if_recommended(other_predictors),
     output:
-        receipt="results/{study}/work/exported/{predictor}/{key}",
+        receipt="results/{study}/predictors/{predictor}/.key-{key}",
     log:
         "results/{study}/logs/export-{key}-{predictor}.log",
     benchmark:

@@ -15,4 +15,4 @@ rule tidy:
         "results/tidy.log",
     localrule: True
     run:
-        tidy_results()
+        run.tidy()

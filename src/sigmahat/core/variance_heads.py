@@ -16,5 +16,3 @@ HEADS: dict[str, tuple[_Elementwise, _Elementwise]] = {  # the variance, and its
     "std": (lambda raw: raw.square().clamp_min(VARIANCE_FLOOR**2), lambda raw: 2 * raw),
     "log_std": (lambda raw: (2 * raw).exp(), lambda raw: 2 * (2 * raw).exp()),
 }
-CLAMPED_HEADS = ("variance", "std")
-"""Their derivatives above take no notice of the floor."""

@@ -2,17 +2,13 @@
 
 import hashlib
 import os
-from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-from platformdirs import user_cache_path
-
-from sigmahat.core.storage import write_text
 from sigmahat.data.catalogue import NAMED, PUBLISHED
+from sigmahat.data.memos import digest_of, remembered
 
 _QUICK_FILES, _QUICK_BYTES = 1000, 10**8
-_unsaved: dict[Path, str] = {}
 
 
 def checksums(source: str) -> list[str]:
@@ -50,24 +46,12 @@ def _contents(path: Path) -> str:
     names = [f"/{name}" for name in files_under(path)] if path.is_dir() else [""]
     root = str(path.resolve())
     states = [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in (os.stat(root + n) for n in names)]  # noqa: PTH116 (quicker)
-    memo = user_cache_path("sigmahat") / "checksums" / _digest(root, names, states)
-    if memo in _unsaved or memo.is_file():
-        return _unsaved.get(memo) or memo.read_text()
-    checksum = _digest(names, [_md5_now(Path(root + name)) for name in names])
-    if len(names) > _QUICK_FILES or sum(state[0] for state in states) > _QUICK_BYTES:
-        _unsaved[memo] = checksum
-    return checksum
 
+    def read() -> str:
+        return digest_of(names, [_md5_now(Path(root + name)) for name in names])
 
-def remember_checksums() -> None:
-    """Not done as they are taken, since planning a run writes nothing."""
-    while _unsaved:
-        with suppress(OSError):
-            write_text(*_unsaved.popitem())
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+    large = len(names) > _QUICK_FILES or sum(state[0] for state in states) > _QUICK_BYTES
+    return remembered(digest_of(root, names, states), read) if large else read()
 
 
 def md5(path: Path) -> str:

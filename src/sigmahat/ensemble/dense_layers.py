@@ -1,7 +1,7 @@
 """The layers of a plain multilayer perceptron, stacked, with their backward passes written out.
 
-Values are [members, features, batch]. With the batch last, narrow layers still fill a CPU's
-vectors, and their products take a third of the time.
+Values are [members, batch, features], and each product is the one that autograd would take. So the
+rounding, which training amplifies, is the same too.
 """
 
 from collections.abc import Callable, Iterator
@@ -83,24 +83,25 @@ class Dense:
     def __init__(self, weight: Tensor, bias: Tensor) -> None:
         weight.grad = self._weight_gradient = torch.zeros_like(weight)
         bias.grad = self._bias_gradient = torch.zeros_like(bias)
-        self._weight, self._bias = weight.detach(), bias.detach()[..., None]
+        self._weight, self._bias = weight.detach(), bias.detach()[:, None]
         self._transposed = self._weight.mT
 
     def forward(self, inputs: Tensor) -> Tensor:
         self._inputs = inputs
-        return self._bias.baddbmm(self._weight, inputs)
+        return self._bias.baddbmm(inputs, self._transposed)
 
     def backward(self, gradient: Tensor) -> Tensor:
-        return self._transposed.bmm(gradient)
+        return gradient.bmm(self._weight)
 
     def note_gradient(self, gradient: Tensor, adding: bool) -> None:
         """Set that of the weights, or add to it."""
+        by_weight = self._inputs.mT.bmm(gradient).mT
         if adding:
-            self._weight_gradient.baddbmm_(gradient, self._inputs.mT)
-            self._bias_gradient += gradient.sum(2)
+            self._weight_gradient += by_weight
+            self._bias_gradient += gradient.sum(1)
         else:
-            torch.bmm(gradient, self._inputs.mT, out=self._weight_gradient)
-            torch.sum(gradient, 2, out=self._bias_gradient)
+            self._weight_gradient.copy_(by_weight)
+            torch.sum(gradient, 1, out=self._bias_gradient)
 
 
 class Activation:
@@ -120,8 +121,7 @@ class Dropout:
         self._rate = rate
 
     def forward(self, inputs: Tensor) -> Tensor:
-        # Drawn with the features last, so that a seed drops what it does in the module itself.
-        self._mask = torch.dropout(inputs.new_ones(inputs.mT.shape), self._rate, True).mT
+        self._mask = torch.dropout(torch.ones_like(inputs), self._rate, True)
         return inputs * self._mask
 
     def backward(self, gradient: Tensor) -> Tensor:

@@ -1,58 +1,48 @@
-"""Each member's mean loss with its gradient, for outputs [members, width, batch]."""
+"""Each member's mean loss with its gradient, for outputs [members, batch, width]."""
 
 import math
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from sigmahat.core.likelihoods import Categorical, Heteroscedastic
-from sigmahat.core.variance_heads import CLAMPED_HEADS, HEADS
+from sigmahat.core.variance_heads import VARIANCE_FLOOR
 from sigmahat.ensemble.gradients import MemberLosses
+
+_aten = torch.ops.aten
 
 
 def losses_and_gradient(
     losses: MemberLosses, outputs: Tensor, targets: Tensor, adversarial: bool
 ) -> tuple[Tensor, Tensor]:
-    """In closed form for the usual losses, as autograd takes longer than a small network does."""
-    likelihood, (members, width, batch) = losses.likelihood, outputs.shape
-    if isinstance(likelihood, Categorical):
-        return _categorical(outputs, targets.view(members, 1, batch))
-    if (
-        isinstance(likelihood, Heteroscedastic)
-        and likelihood == Heteroscedastic(likelihood.variance)
-        and likelihood.variance not in CLAMPED_HEADS
-    ):
-        columns = targets.reshape(members, batch, -1).mT.to(outputs.dtype)
-        return _heteroscedastic(outputs, columns, likelihood.variance, losses.beta)
-    with torch.inference_mode(False), torch.enable_grad():
-        rows = outputs.mT.reshape(-1, width).clone().requires_grad_()
-        each = losses(rows, targets.clone(), adversarial)
-        gradient = torch.autograd.grad(each.sum(), rows)[0]
-    return each.detach(), gradient.view(members, batch, width).mT.contiguous()
+    """Autograd takes longer than a small network does, so the two usual losses are written out.
+    They keep its order of operations, and so its rounding."""
+    rows, share = outputs.flatten(0, 1), outputs.new_ones(()) / outputs.shape[1]
+    if isinstance(losses.likelihood, Categorical):
+        each, gradient = _categorical(rows, targets[:, None], share)
+    elif losses.likelihood == Heteroscedastic() and not losses.beta:
+        each, gradient = _heteroscedastic(rows, targets.to(rows.dtype), share / 2)
+    else:
+        with torch.inference_mode(False), torch.enable_grad():
+            each = losses(rows := rows.clone().requires_grad_(), targets.clone(), adversarial)
+            return each.detach(), torch.autograd.grad(each.sum(), rows)[0].view_as(outputs)
+    return each.view(len(outputs), -1).sum(1), gradient.view_as(outputs)
 
 
-def _categorical(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    logs, batch = logits.log_softmax(1), logits.shape[2]
-    own = logs.gather(1, labels)
-    gradient = logs.exp_().scatter_(1, labels, own.exp().sub_(1))
-    return own.sum((1, 2)).div_(-batch), gradient.div_(batch)
+def _categorical(logits: Tensor, labels: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+    logs = logits.log_softmax(1)
+    by_logs = torch.zeros_like(logs).scatter_(1, labels, -float(share))
+    gradient = _aten._log_softmax_backward_data(by_logs, logs, 1, logs.dtype)
+    return logs.gather(1, labels).mul_(-share), gradient
 
 
-def _heteroscedastic(
-    outputs: Tensor, targets: Tensor, head: str, beta: float
-) -> tuple[Tensor, Tensor]:
+def _heteroscedastic(outputs: Tensor, targets: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
     mean, raw = outputs.chunk(2, 1)
     raw = raw.contiguous()  # strided, softplus is five times slower
-    variance, slope = (function(raw) for function in HEADS[head])
-    residuals = mean - targets
-    by_mean = residuals / variance
-    squares = residuals.mul_(by_mean)
-    by_raw = (1 - squares).mul_(slope).div_(variance).mul_(0.5)
-    doubled = squares.add_((2 * math.pi * variance).log_())
-    if not beta:
-        batch = outputs.shape[2]
-        return doubled.sum((1, 2)).div_(2 * batch), torch.cat([by_mean, by_raw], 1).div_(batch)
-    weights = variance.pow(beta)
-    weights /= weights.sum(2, keepdim=True)
-    gradient = torch.cat([by_mean.mul_(weights), by_raw.mul_(weights)], 1)
-    return doubled.mul_(weights).sum((1, 2)).div_(2), gradient
+    variance, residuals = functional.softplus(raw).add_(VARIANCE_FLOOR), targets - mean
+    scaled, ratio = 2 * math.pi * variance, residuals.square().div_(variance)
+    by_variance = (share / scaled).mul_(2 * math.pi).sub_((ratio / variance).mul_(share))
+    by_mean = (share / variance).mul_(residuals.mul_(-2))
+    gradient = torch.cat([by_mean, _aten.softplus_backward(by_variance, raw, 1, 20)], 1)
+    return ratio.add_(scaled.log_()).mul_(share), gradient

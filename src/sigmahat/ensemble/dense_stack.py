@@ -73,12 +73,12 @@ class DenseStack(Group):
 
     def _find_gradients(self) -> None:
         task, shape = self.task, (len(self.members), self.task.batch_size, -1)
-        inputs = self._inputs.index_select(0, self._rows).reshape(shape).mT
+        inputs = self._inputs.index_select(0, self._rows).reshape(shape)
         targets = task.examples.targets.index_select(0, self._rows)
         losses, by_inputs = self._pass(inputs, targets, adversarial=False)
         self._total += losses
         if task.epsilons:
-            moved = inputs.addcmul(task.epsilons[0].reshape(-1, 1), by_inputs.sign_())
+            moved = inputs.addcmul(task.epsilons[0].flatten(), by_inputs.sign_())
             self._pass(moved, targets, adversarial=True)
 
     def _pass(self, values: Tensor, targets: Tensor, adversarial: bool) -> tuple[Tensor, Tensor]:

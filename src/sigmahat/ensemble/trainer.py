@@ -9,6 +9,7 @@ from pathlib import Path
 
 import lightning
 import torch
+import torch._dynamo  # which optimisers would load on first use, in each of a study's forked jobs
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import Tensor
 

@@ -21,8 +21,6 @@ PALETTE = (
     *("#949494", "#ca9161", "#0173b2", "#de8f05", "#029e73", "#d55e00", "#cc78bc"),
     *("#00565e", "#56b4e9", "#222222", "#a0142c", "#9aa32a", "#3b2f9e", "#fbafe4"),
 )
-COLOURS = {"Refit": PALETTE[2]}
-"""For the figure of `benchmarks/sizes`, which has no summary to take a position from."""
 
 # In inches. On a screen of 390 pixels, text of 10 points is then 10 pixels high.
 _WIDTH, _TEXT_LINE, _LETTER = 5.4, 0.18, 0.083

@@ -1,29 +1,25 @@
 """A digest of the code that a stage runs, blind to comments, docstrings, layout and messages."""
 
 import ast
-import hashlib
 import re
+import sys
 from collections.abc import Collection, Iterable
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+
+from sigmahat.data.memos import digest_of, remembered
 
 PACKAGE = Path(__file__).resolve().parents[1]
+_THESE_RULES = digest_of(Path(__file__).read_bytes(), sys.version_info[:2])
 
 # These say what to run, where and how loudly. Whatever of it can change a result is a setting.
 _PLUMBING = re.compile(
     r"study/(config/|tracking/|(code_keys|keys|job|splits|hardware|devices)\.py)"
-    r"|core/(allocator|choices|progress)\.py|data/(download|checksums)\.py"
+    r"|core/(allocator|choices|progress)\.py|data/(download|checksums|memos)\.py"
 )
 _SPEAKERS = {"print", "tell", "warn", "progress_bar", "debug", "info", "warning"}
 # Words with a space beside them, and none of the signs of a pattern or a format.
-_PROSE = re.compile(r"(?s)(?=.*([A-Za-z]{2} | [A-Za-z]{2}))(?!.*([\\|*>\[]|%[A-Za-z])).*")
-
-
-class _Source(NamedTuple):
-    digest: str
-    imports: list[str]
-    """As paths in the package, which need not exist."""
+_PROSE = re.compile(r"(?s)(?=.*([A-Za-z]{2} | [A-Za-z]{2}))(?!.*([\\|*>\[^$]|%[A-Za-z]|\)[?+])).*")
 
 
 def code_key(files: Iterable[Path], without: Collection[str] = (), wording: bool = False) -> str:
@@ -35,12 +31,24 @@ def code_key(files: Iterable[Path], without: Collection[str] = (), wording: bool
             state = file.stat()
             seen[file], imports = _read(file, state.st_ctime_ns, state.st_size, wording)
             waiting += [PACKAGE / name for name in imports if name not in without]
-    return hashlib.sha256("".join(seen.values()).encode()).hexdigest()
+    return digest_of(*seen.values())
 
 
 @cache
-def _read(file: Path, _changed: int, _size: int, wording: bool) -> _Source:
-    tree, names, ours = ast.parse(file.read_bytes(), file), [], file.is_relative_to(PACKAGE)
+def _read(file: Path, _changed: int, _size: int, wording: bool) -> tuple[str, list[str]]:
+    """The file's digest, and the modules of the package that it imports."""
+    source, ours = file.read_bytes(), file.is_relative_to(PACKAGE)
+    name = digest_of(_THESE_RULES, source, ours, wording)
+    digest, *paths = remembered(
+        name, lambda: _analyse(ast.parse(source, file), ours, wording)
+    ).split()
+    return digest, [
+        each for each in paths if not _PLUMBING.match(each) and (PACKAGE / each).is_file()
+    ]
+
+
+def _analyse(tree: ast.AST, ours: bool, wording: bool) -> str:
+    names = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
@@ -52,8 +60,7 @@ def _read(file: Path, _changed: int, _size: int, wording: bool) -> _Source:
             _silence(node, ours)
     inside = (name.split(".")[1:] for name in names if name.split(".")[0] == "sigmahat")
     paths = dict.fromkeys("/".join(parts or ["__init__"]) + ".py" for parts in inside)
-    imports = [name for name in paths if not _PLUMBING.match(name) and (PACKAGE / name).is_file()]
-    return _Source(hashlib.sha256(ast.unparse(tree).encode()).hexdigest(), imports)
+    return " ".join([digest_of(ast.unparse(tree)), *paths])
 
 
 def _is_docstring(statement: ast.stmt) -> bool:

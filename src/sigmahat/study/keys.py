@@ -21,12 +21,12 @@ from sigmahat.study.config.sections import IDLE
 from sigmahat.study.config.study import Study
 from sigmahat.study.method import Method
 from sigmahat.study.population import Population
-from sigmahat.study.splits import Split, splits_of
+from sigmahat.study.splits import Split
 from sigmahat.study.tracking import local_store
 
 THE_DATA, OUR_CODE = "the data", "sigmahat's code"
 # An ensemble imports the Delta method only for networks that were trained elsewhere.
-_NOT_FOR_TRAINING = ("ensemble/wrapped_noise.py", "study/method.py")
+_WITHOUT_DELTA = ("ensemble/wrapped_noise.py", "study/method.py")
 
 
 def digest(*parts: Any) -> str:
@@ -43,7 +43,9 @@ def fingerprint(stage: str, split: Split, wildcards: Mapping[str, str]) -> str:
         case "tune" | "train":
             return digest(provenance(split, split.populations.get(wildcards.get("population", ""))))
         case "reduce":
-            return digest(study.bootstrap.sizes, _model(study), _code(stage))
+            return digest(
+                study.bootstrap.sizes, _model(study), code_key([_file(stage)], _WITHOUT_DELTA)
+            )
         case "fit" | "predict" | "probe":
             method = split.methods[wildcards["method"]]
             fit = [method.name, method.members, method.fit_settings, sorted(method.chosen)]
@@ -72,19 +74,13 @@ def provenance(split: Split, population: Population | None) -> dict[str, str]:
     files = [_file("train" if population else "tune")]
     files += [Path(inspect.getfile(own.train))] if own.train else []
     files += [locate(study.model.source)[0]] if study.model.source in BUILT_IN else []
-    code = code_key(files, () if study.model.weights else _NOT_FOR_TRAINING)
+    code = code_key(files, () if study.model.weights else _WITHOUT_DELTA)
     recipe = None if own.own_recipe else dict(study.training)
     return {
         "the model": digest(_model(study)),
         "the training settings": digest(split.seed, recipe, dict(own.options)),
         OUR_CODE: digest(code, _reader_code(study)),
     }
-
-
-def training_key(study: Study) -> str:
-    """What all the networks of a study depend on. MLflow has a parent run for each."""
-    splits = [s for s in splits_of(study).values() if not (s.repeat or s.withholds_classes)]
-    return digest(study.name, [[data_digest(s), provenance(s, Population("", 0))] for s in splits])
 
 
 def _file(stage: str) -> Path:

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from sigmahat.core import storage
-from sigmahat.data.checksums import remember_checksums
+from sigmahat.data.memos import save_memos
 from sigmahat.study.code_keys import PACKAGE
 from sigmahat.study.job import Job
 
@@ -44,7 +44,7 @@ def run_job(arguments: list[str]) -> int:
     try:
         run = load_stage(job.stage).run
         job.confirm()
-        remember_checksums()
+        save_memos()
         kinds = {name: each.annotation for name, each in inspect.signature(run).parameters.items()}
         given: dict[str, Any] = {
             name: paths if kinds[name] == list[Path] else next(iter(paths), None)

@@ -16,7 +16,7 @@ from snakemake.logging import logger
 from snakemake.settings.types import DeploymentMethod
 from snakemake.utils import update_config
 
-from sigmahat.data.checksums import remember_checksums
+from sigmahat.data.memos import save_memos
 from sigmahat.study import fork_server, results_folder
 from sigmahat.study.config.sections import IDLE
 from sigmahat.study.config.study import Study, parse_study
@@ -33,7 +33,7 @@ class Run:
     def __init__(self, workflow: Any, config: dict[str, Any], rules: Any, defaults: Path) -> None:
         self._workflow, self._announced = workflow, False
         handed_over = json.loads(os.environ.get(STUDIES, "{}"))
-        is_main = workflow.modifier.is_main_snakefile()
+        is_main = self._is_main = workflow.modifier.is_main_snakefile()
         typed = _as_in_a_file(workflow.config_settings) if is_main else {}
         files = [os.path.relpath(file) for file in workflow.config_settings.configfiles]
         self._origin = {"files": files * is_main, "data": str(typed.get("data"))}
@@ -72,7 +72,12 @@ class Run:
             if isinstance(tracking := each.get("tracking"), dict) and tracking.get("uri") == uri:
                 tracking["uri"] = without_passwords(uri)
 
-    def announce(self) -> None:
+    def announce_unless_onstart_will(self) -> None:
+        no_hooks = getattr(self._workflow.execution_settings, "no_hooks", False)
+        if self._workflow.output_settings.dryrun or no_hooks or not self._is_main:
+            self._announce()
+
+    def _announce(self) -> None:
         """Once, and only where the run was started."""
         if self._workflow.is_main_process and not self._announced:
             self._announced = True
@@ -85,21 +90,19 @@ class Run:
         with _plainly():
             for study in graph.studies.values():
                 results_folder.claim(study)
-        remember_checksums()
+        save_memos()
         if self._workflow.local_exec:
             fork_server.start(stages)
-        if "train" in stages:
-            self.announce()
+        if stages - {"adopt", "tidy", "prepare"}:
+            self._announce()
         if "track" in stages:
             live.start(graph)
 
     def conclude(self) -> None:
-        for study in self.graph.studies.values() if self._announced else ():
-            if (finding := study.folder / "finding.txt").exists() and self._reported():
+        wanted = {str(file) for job in self._workflow.dag.jobs for file in job.output}
+        for study in self.graph.studies.values():
+            if str(finding := study.folder / "finding.txt") in wanted and finding.exists():
                 _say(f"\n{finding.read_text('utf-8').rstrip()}")
-
-    def _reported(self) -> bool:
-        return any(job.rule.name.endswith("report") for job in self._workflow.dag.jobs)
 
     def tidy(self) -> None:
         for name, study in self.graph.studies.items():

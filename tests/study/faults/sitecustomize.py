@@ -9,6 +9,7 @@ import re
 import signal
 import sys
 import time
+import traceback
 from pathlib import Path
 
 WHAT, PATTERN, NUMBER = json.loads(os.environ["FAULT"])
@@ -18,7 +19,10 @@ writes = []
 def fail(scratch):
     if WHAT == "full disk":
         scratch.symlink_to("/dev/full")
-    elif WHAT == "pause":
+    elif WHAT == "interrupt":
+        os.killpg(0, signal.SIGINT)
+        time.sleep(60)
+    elif WHAT.startswith("pause"):
         Path("paused").touch()
         while Path("paused").exists():
             time.sleep(0.1)
@@ -43,6 +47,12 @@ def watch(event, arguments):
     path, mode = Path(arguments[0]), arguments[1]
     if path.name == "data.npz" and "sigmahat.ensemble.checkpoint" in sys.modules:
         sys.modules["sigmahat.ensemble.checkpoint"].SECONDS_BETWEEN = 0
+    if WHAT == "pause while reading":
+        reading = any(frame.name == "read_npz" for frame in traceback.extract_stack())
+        if reading and re.search(PATTERN, str(path)) and not writes:
+            writes.append(path)
+            fail(path)
+        return
     # A file is opened once to write it, and again to flush it.
     if mode == ("r+" if WHAT == "kill while writing" else "w") and re.search(PATTERN, str(path)):
         writes.append(path)

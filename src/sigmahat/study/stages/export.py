@@ -1,6 +1,5 @@
 """Write a method's predictor as a folder that needs nothing else from the study."""
 
-import os
 from pathlib import Path
 
 from sigmahat.core import storage
@@ -9,7 +8,6 @@ from sigmahat.evaluate.calibration import Calibrated, Calibration, rows_needed
 from sigmahat.report.summary import Summary
 from sigmahat.serving.export import export
 from sigmahat.serving.exported import Exported
-from sigmahat.serving.folder import MANIFEST
 from sigmahat.study.fits import fit_file, fitted
 from sigmahat.study.job import Job
 from sigmahat.study.problem import on_a_device
@@ -24,11 +22,7 @@ def run(
     summary: Path | None,
     receipt: Path,
 ) -> None:
-    """The folder is no declared output, since Snakemake deletes those before a job starts."""
-    folder, level = (
-        job.study.folder / "predictors" / job.wildcards["predictor"],
-        job.study.quality.level,
-    )
+    folder, level = receipt.parent, job.study.quality.level
     if summary:
         variant = Summary.load(summary).facts["recommended"]
     else:
@@ -45,8 +39,6 @@ def run(
         source, options, _, outputs = problem.architecture
         model = {"source": source, "options": options, "outputs": outputs}
         job.confirm()
-        for earlier in receipt.parent.iterdir():
-            earlier.unlink()
         copied = export(
             Exported(predictor, problem.data.encoder, model),
             folder,
@@ -59,4 +51,4 @@ def run(
     job.confirm()
     if copied and summary:
         job.tell(f"Each predictor holds a copy of {', '.join(copied)}.")
-    receipt.symlink_to(os.path.relpath((folder / MANIFEST).resolve(), receipt.parent.resolve()))
+    receipt.touch()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-import sigmahat.ensemble.trainer  # noqa: F401 (loads Lightning now, outside the timed training)
+import sigmahat.ensemble.trainer  # noqa: F401 (Lightning loads before the job is forked and timed)
 from sigmahat.core import storage
 from sigmahat.core.examples import Examples
 from sigmahat.ensemble.checkpoint import remove_checkpoint

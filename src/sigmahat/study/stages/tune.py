@@ -3,7 +3,7 @@
 from functools import partial
 from pathlib import Path
 
-import sigmahat.ensemble.trainer  # noqa: F401 (loads Lightning before the job is forked)
+import sigmahat.ensemble.trainer  # noqa: F401 (Lightning loads before the job is forked and timed)
 from sigmahat.ensemble.tuning import choose_l2
 from sigmahat.models.sources import require_watched
 from sigmahat.study.devices import timed
