@@ -11,12 +11,10 @@ from pathlib import Path
 
 from sigmahat.study.config.study import Study
 from sigmahat.study.job import STUDIES, Job
-from sigmahat.study.population import CURVES, STATISTICS
+from sigmahat.study.population import CURVES, STATISTICS, members
 from sigmahat.study.tracking import local_store
 from sigmahat.study.tracking.networks import mirror_pack
 from sigmahat.study.tracking.tracker import Tracker
-
-_SECONDS_BETWEEN_CURVES = 5
 
 
 def run(job: Job, packs: list[Path]) -> None:
@@ -44,8 +42,13 @@ def _follow(study: Study, packs: list[Path]) -> Generator[None, None, None]:
             yield
             for pack in list(packs):
                 if (pack / CURVES).exists():
-                    due.setdefault(pack, time.monotonic() + _SECONDS_BETWEEN_CURVES)
+                    due.setdefault(pack, time.monotonic() + _seconds_between_curves(pack))
                 if (pack / STATISTICS).exists() or (pack in due and due[pack] < time.monotonic()):
                     due.pop(pack, None)
                     if mirror_pack(tracker := tracker or Tracker(study), pack):
                         packs.remove(pack)
+
+
+def _seconds_between_curves(pack: Path) -> float:
+    """MLflow takes a call for each network, which must stay cheap beside the training."""
+    return 2 + 0.2 * len(members(pack.name))

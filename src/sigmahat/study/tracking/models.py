@@ -11,7 +11,7 @@ from sigmahat.study.tracking import local_store
 from sigmahat.study.tracking.tracker import DESCRIPTION, KEY, PARENT, Run, Tracker
 
 # isort: split
-from mlflow.entities import LoggedModelOutput, Metric
+from mlflow.entities import LoggedModel, LoggedModelOutput, Metric
 
 
 def mirror_models(tracker: Tracker, folders: Mapping[Path, Run]) -> None:
@@ -25,9 +25,9 @@ def mirror_models(tracker: Tracker, folders: Mapping[Path, Run]) -> None:
     for model in client.search_logged_models([tracker.experiment], f"source_run_id IN ({parents})"):
         files = local_store.folder_of(model.artifact_location)
         is_whole = model.status == "READY" and (not files or (files / MANIFEST).exists())
-        if KEY not in model.tags or (is_whole and wanted.pop(model.tags[KEY], None)):
-            continue
-        if "mlflow.modelVersions" not in model.tags:  # or else the user has registered it
+        if is_whole and model.tags.get(KEY) in wanted:
+            del wanted[model.tags[KEY]]
+        elif KEY in model.tags and not _is_registered(tracker, model):
             client.delete_logged_model(model.model_id)
             if files:  # MLflow would keep them, and with them the space of an old predictor
                 shutil.rmtree(files, ignore_errors=True)
@@ -48,3 +48,8 @@ def mirror_models(tracker: Tracker, folders: Mapping[Path, Run]) -> None:
         client.log_batch(run.id, scores)
         client.log_outputs(parent, [LoggedModelOutput(model.model_id, 0)])
         client.finalize_logged_model(model.model_id, "READY")
+
+
+def _is_registered(tracker: Tracker, model: LoggedModel) -> bool:
+    versions = tracker.client.search_model_versions(f"run_id = '{model.source_run_id}'")
+    return any(model.model_id in (version.source or "") for version in versions)

@@ -4,7 +4,8 @@ import re
 
 # Up to the last @, since a password that nobody percent-encoded may hold any character.
 CREDENTIALS = re.compile(r"://(?P<user>[^\s:/]*):(?P<password>.+)@")
+_IN_A_QUERY = re.compile(r"(\?\S*?(?:password|passwd|pwd)(?:=|%3D))[^&\s\"']+", re.IGNORECASE)
 
 
 def without_passwords(text: str) -> str:
-    return CREDENTIALS.sub(r"://\g<user>:***@", text)
+    return CREDENTIALS.sub(r"://\g<user>:***@", _IN_A_QUERY.sub(r"\1***", text))

@@ -88,7 +88,7 @@ class Tracker:
             self.client.restore_run(run.id)
         self.client.log_batch(
             run.id,
-            [Metric(*each, run.start, 0) for each in metrics.items() - run.metrics.items()]
+            [Metric(k, v, run.start, 0) for k, v in metrics.items() if k not in run.metrics]
             + self._new_points(run, curve),
             [Param(*each) for each in params.items() - run.params.items()],
             [RunTag(*each) for each in tags.items() - run.tags.items()],
