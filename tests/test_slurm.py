@@ -45,7 +45,7 @@ def test_slurm_gives_the_tables_of_a_local_run(tmp_path, tmp_path_factory):
     assert len(tables) == 18
     for name, table in tables.items():
         pd.testing.assert_frame_equal(table, expected[name], check_exact=True, obj=str(name))
-    assert [each.info.status for each in runs] == ["FINISHED"] * (222 + 1)  # and their parent
+    assert [each.info.status for each in runs] == ["FINISHED"] * (222 + 11 + 1)  # methods, parent
     assert not (shared / "mlflow-store" / "mlflow.db").exists()
     assert {"COMPLETED 4000M 30:00", "COMPLETED 12000M 4:00:00"} < set(jobs.splitlines())
     assert len(jobs.splitlines()) > 30

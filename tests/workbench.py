@@ -69,7 +69,7 @@ class Workbench:
     @contextmanager
     def restored_afterwards(self, backup):
         home = self.folder
-        shutil.copytree(home, backup)
+        shutil.copytree(home, backup, symlinks=True)
         try:
             yield
         finally:

@@ -8,10 +8,15 @@ import torch
 import yaml
 from trained import MEMBERS, Trained, kept, with_weights
 
-from sigmahat.pipeline.config import parse_study
-from sigmahat.pipeline.materials import Materials
-from sigmahat.pipeline.plan import members
-from sigmahat.pipeline.planning import make_plan
+from sigmahat.data.readers import read_splits
+from sigmahat.ensemble.ensemble import Ensemble
+from sigmahat.ensemble.tuning import choose_l2
+from sigmahat.study.config.study import parse_study
+from sigmahat.study.keys import OUR_CODE
+from sigmahat.study.population import STATISTICS, members
+from sigmahat.study.problem import LearningProblem
+from sigmahat.study.saved_networks import saved_packs
+from sigmahat.study.splits import Split
 
 CONFIGS = Path(__file__).parents[2] / "config"
 
@@ -32,52 +37,55 @@ class OwnStudy:
         for key, value in self.changes.items():
             settings[key] = settings[key] | value if isinstance(value, dict) else value
         study = parse_study(settings | {"name": self.name})
-        splits = study.data.read(study.likelihood, study.seed)
-        materials = Materials(study, splits, torch.device("cpu"), study.training.l2)
+        splits = read_splits(study.data.source, study.likelihood, study.data.settings, study.seed)
+        problem = LearningProblem(study, splits, torch.device("cpu"), study.training.l2)
         recipe = (study.data.source, study.model.options, dict(study.training))
-        if study.cross_validates:
+        if study.training.l2 == "auto":
+            given = problem.make_model, problem.train, problem.likelihood, study.training.recipe(0)
             chosen = kept(
-                f"{self.name}/l2", recipe, lambda: {"l2": torch.tensor(materials.choose_l2())}
+                f"{self.name}/l2",
+                recipe,
+                lambda: {"l2": torch.tensor(choose_l2(*given, study.seed, problem.device))},
             )
-            materials.l2 = float(chosen["l2"])
-        parts = (materials.train, materials.calibration, materials.test)
+            problem.l2 = float(chosen["l2"])
+        parts = (problem.train, problem.calibration, problem.test)
         return Trained(
             study.likelihood,
             *((part.inputs, part.targets) for part in parts),
-            self._networks(materials, recipe, "ensemble", self.members),
-            self._networks(materials, recipe, "drwi", self.replicates),
-            materials.l2,
+            self._networks(problem, recipe, "ensemble", self.members),
+            self._networks(problem, recipe, "drwi", self.replicates),
+            problem.l2,
             self.rank,
         )
 
-    def _networks(self, materials, recipe, population, count):
+    def _networks(self, problem, recipe, name, count):
+        split = Split(problem.study)
+        population = split.populations[name]
+
         @cache
         def pack(first):
             numbers = range(first, min(first + self.pack, count))
-            return _from_workflow(materials, population, numbers.stop)[first:] or (
-                materials.fit(population, numbers, materials.train).networks
-            )
+            for saved in saved_packs(split, population):
+                if set(saved.changes) <= {OUR_CODE} and set(numbers) <= set(
+                    members(saved.folder.name)
+                ):
+                    return problem.networks([saved.folder / STATISTICS], numbers).networks
+            options = dict(problem.study.training) | {"l2": problem.l2} | dict(population.options)
+            options |= {"likelihood": problem.study.likelihood, "seed": split.seed, "device": "cpu"}
+            return Ensemble.fit(
+                problem.make_model, problem.train, members=numbers, population=name, **options
+            ).networks
 
         def weights(index):
             return pack(index - index % self.pack)[index % self.pack].state_dict()
 
         return [
             with_weights(
-                materials.make_model(),
-                kept(f"{self.name}/{population}-{i}", recipe, lambda i=i: weights(i)),
+                problem.make_model(),
+                kept(f"{self.name}/{name}-{i}", recipe, lambda i=i: weights(i)),
             )
             for i in range(count)
         ]
-
-
-def _from_workflow(materials, population, count):
-    """The first networks of a population, if a run of the workflow has left them all."""
-    plan = make_plan(materials.study)
-    packs = [pack for pack in plan.packs.get(population, ()) if members(pack).start < count]
-    there = packs and all(plan.networks(population, pack).exists() for pack in packs)
-    if not there or members(packs[-1]).stop < count:
-        return []
-    return [n for pack in packs for n in materials.saved(plan, population, pack).networks][:count]
 
 
 DESIGN = [

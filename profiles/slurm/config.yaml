@@ -12,8 +12,6 @@ latency-wait: 60
 #   train: {mem_mb: 16000, runtime: 600}
 # default-resources: {slurm_account: my-project, slurm_partition: gpu}
 
-# For curves while jobs train, set MLFLOW_TRACKING_URI or the config's tracking.uri to a server.
-
 # As in the default profile, which this one replaces.
 scheduler: greedy
 rerun-incomplete: true

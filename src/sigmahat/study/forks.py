@@ -7,6 +7,7 @@ serves the stages that need torch and another the rest, so that their libraries 
 
 import json
 import os
+import signal
 import socket
 import sys
 from contextlib import suppress
@@ -26,7 +27,8 @@ def request(arguments: list[str]) -> int | None:
             connection.connect(f"{os.environ[ADDRESS]}/{int(arguments[0] in WITHOUT_TORCH)}")
         except OSError:
             return None
-        with suppress(ConnectionError, KeyboardInterrupt):
+        with suppress(ConnectionError):
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C needs no message from each job
             socket.send_fds(connection, [b" "], [1, 2])
             connection.sendall(json.dumps(arguments).encode() + b"\n")
             if status := connection.recv(1):

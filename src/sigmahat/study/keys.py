@@ -65,7 +65,7 @@ def fingerprint(stage: str, split: Split, wildcards: Mapping[str, str]) -> str:
         case "draw" | "report":  # here the wording is the result
             pages = [page.read_text("utf-8") for page in sorted(PACKAGE.glob("report/*.html"))]
             return digest(pages * (stage == "report"), code_key([_file(stage)], wording=True))
-    return digest(local_store.place(), study.tracking.experiment)
+    return digest(local_store.place(), study.tracking.experiment)  # for track and its follower
 
 
 def provenance(split: Split, population: Population | None) -> dict[str, str]:
