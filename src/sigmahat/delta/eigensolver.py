@@ -69,7 +69,7 @@ class Eigensolver:
         self._generator = torch.Generator().manual_seed(0)
         self._basis = torch.empty(0, operator.size, dtype=operator.dtype, device=operator.device)
         self._projected = self._basis.new_empty(0, 0)
-        self._count = 0
+        self._count = self._coupled_from = 0
         self._block = max(1, min(operator.block, self._most_vectors // 16, operator.size // 16))
 
     def top(self, rank: int, l2: float) -> Eigenpairs:
@@ -141,9 +141,11 @@ class Eigensolver:
         new = slice(self._count, self._count + self._block)
         self._basis[new], self._count = self._next, new.stop
         basis, product = self._basis[: new.stop], self._operator.times(self._next)
-        overlap = product @ basis.T
-        self._projected[new, : new.stop] = overlap  # the lower triangle is all that eigh reads
-        rest = product - overlap @ basis
+        # The product lies along the last two blocks, but for rounding that the second pass removes.
+        near = slice(self._coupled_from, new.stop)
+        overlap, self._coupled_from = product @ basis[near].T, new.start
+        self._projected[new, near] = overlap  # the lower triangle is all that eigh reads
+        rest = product - overlap @ basis[near]
         # Noise at the level of rounding gives new directions once the matrix has run out of them.
         precision = torch.finfo(product.dtype)
         level = (precision.eps * product.norm(dim=1).max()).clamp_min(precision.tiny**0.25)
@@ -154,6 +156,7 @@ class Eigensolver:
     def _restart(self, values: Tensor, mixing: Tensor, keep: int) -> None:
         self._basis[:keep], self._count = mixing[:, :keep].T @ self._basis[: self._count], keep
         self._projected.zero_().diagonal()[:keep] = values[:keep]
+        self._coupled_from = 0
 
     def _noise(self) -> Tensor:
         shape = (self._block, self._operator.size)

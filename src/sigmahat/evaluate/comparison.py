@@ -27,11 +27,12 @@ def compare(first: Any, second: Any) -> Comparison:
             f"The error bars have shapes {y.shape} and {x.shape}. Predict for the same inputs and "
             "outputs with both methods."
         )
-    dx, dy = (x - x.mean()).ravel(), (y - y.mean()).ravel()
+    x_mean, y_mean = x.sum() / x.size, y.sum() / y.size
+    dx, dy = (x - x_mean).ravel(), (y - y_mean).ravel()
     xx, xy, yy = dx @ dx, dx @ dy, dy @ dy
     with np.errstate(invalid="ignore"):
         slope, r2 = xy / xx, xy**2 / (xx * yy)
-    return Comparison(float(r2), float(slope), float(y.mean() - slope * x.mean()))
+    return Comparison(float(r2), float(slope), float(y_mean - slope * x_mean))
 
 
 def relative_size(estimate: Array, reference: Array) -> float:

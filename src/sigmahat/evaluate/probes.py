@@ -1,6 +1,6 @@
 """What a predictor says of disturbed inputs, and which inputs it is most and least sure of."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -13,13 +13,14 @@ SHIFTED_ROWS, EXTREMES = 300, 12
 
 
 def scores_under_shifts(
-    predict: Callable[[Tensor], Prediction], examples: Examples
-) -> Iterator[tuple[str, float, float]]:
-    """The kind of shift, its size, and the mean uncertainty score."""
-    if cases := list(shifted(*tensors_in(spread_rows(examples.inputs, SHIFTED_ROWS)))):
-        scores = predict(torch.cat([case[2] for case in cases])).score.chunk(len(cases))
-        for (kind, size, _), score in zip(cases, scores, strict=True):
-            yield kind, size, float(score.mean())
+    predict: Callable[[Tensor], Iterable[Prediction]], examples: Examples
+) -> list[list[tuple[str, float, float]]]:
+    """For each prediction: the kind of shift, its size, and the mean uncertainty score."""
+    if not (cases := list(shifted(*tensors_in(spread_rows(examples.inputs, SHIFTED_ROWS))))):
+        return []
+    kinds, sizes, inputs = zip(*cases, strict=True)
+    means = (p.score.view(len(cases), -1).mean(1).tolist() for p in predict(torch.cat(inputs)))
+    return [list(zip(kinds, sizes, each, strict=True)) for each in means]
 
 
 def extremes(p: Prediction, examples: Examples) -> dict[str, Tensor]:

@@ -1,6 +1,7 @@
 """A digest of the code that a stage runs, blind to comments, docstrings, layout and messages."""
 
 import ast
+import os
 import re
 import sys
 from collections.abc import Collection, Iterable
@@ -24,27 +25,25 @@ _PROSE = re.compile(r"(?s)(?=.*([A-Za-z]{2} | [A-Za-z]{2}))(?!.*([\\|*>\[^$]|%[A
 
 def code_key(files: Iterable[Path], without: Collection[str] = (), wording: bool = False) -> str:
     """Of the files and all that they import from sigmahat, except through the modules `without`."""
-    seen: dict[Path, str] = {}
-    waiting = list(files)
-    while waiting:
-        if (file := waiting.pop(0)) not in seen:
-            state = file.stat()
-            seen[file], imports = _read(file, state.st_ctime_ns, state.st_size, wording)
-            waiting += [PACKAGE / name for name in imports if name not in without]
-    return digest_of(*seen.values())
+    order, digests = list(dict.fromkeys(map(str, files))), []
+    seen = {*order, *(str(PACKAGE / name) for name in without)}
+    for file in order:
+        state = os.stat(file)  # noqa: PTH116 (every job does this for a hundred files)
+        digest, imports = _read(file, state.st_ctime_ns, state.st_size, wording)
+        order += [each for each in imports if each not in seen]
+        digests.append(digest)
+        seen.update(imports)
+    return digest_of(digests)
 
 
 @cache
-def _read(file: Path, _changed: int, _size: int, wording: bool) -> tuple[str, list[str]]:
+def _read(name: str, _changed: int, _size: int, wording: bool) -> tuple[str, list[str]]:
     """The file's digest, and the modules of the package that it imports."""
-    source, ours = file.read_bytes(), file.is_relative_to(PACKAGE)
-    name = digest_of(_THESE_RULES, source, ours, wording)
-    digest, *paths = remembered(
-        name, lambda: _analyse(ast.parse(source, file), ours, wording)
-    ).split()
-    return digest, [
-        each for each in paths if not _PLUMBING.match(each) and (PACKAGE / each).is_file()
-    ]
+    source, ours = Path(name).read_bytes(), Path(name).is_relative_to(PACKAGE)
+    memo = digest_of(_THESE_RULES, source, ours, wording)
+    found = remembered(memo, lambda: _analyse(ast.parse(source, name), ours, wording)).split()
+    files = (PACKAGE / each for each in found[1:] if not _PLUMBING.match(each))
+    return found[0], [str(file) for file in files if file.is_file()]
 
 
 def _analyse(tree: ast.AST, ours: bool, wording: bool) -> str:

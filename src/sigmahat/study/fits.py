@@ -4,6 +4,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+# Loaded before a job is forked, and before its fit is timed.
+import torch._dynamo  # noqa: F401
+
+import sigmahat.loading  # noqa: F401
 from sigmahat.core import storage
 from sigmahat.core.prediction import Predictor
 from sigmahat.ensemble.ensemble import Ensemble

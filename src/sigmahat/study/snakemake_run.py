@@ -58,6 +58,7 @@ class Run:
         # Jobs keep the memory that they free: page faults would otherwise slow every step.
         os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**25))
         os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(2**30))
+        os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
         self.uses_conda = DeploymentMethod.CONDA in workflow.deployment_settings.deployment_method
         self.graph = Graph(studies, rules, "python" if self.uses_conda else sys.executable)
 

@@ -5,7 +5,6 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-import sigmahat.loading  # noqa: F401 (loads every method before the job is forked)
 from sigmahat.core import storage
 from sigmahat.core.prediction import Predictor
 from sigmahat.core.progress import progress_bar
