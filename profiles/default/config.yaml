@@ -7,5 +7,7 @@ rerun-incomplete: true
 rerun-triggers: [mtime, input]
 # Snakemake's lock would outlive a killed run, so the workflow takes its own.
 nolock: true
+# The inventory would take the link to a deleted MLflow store for a file that exists.
+max-inventory-time: 0
 # Progress and the finding on the terminal. The full log is in .snakemake/log.
 logger: sigmahat

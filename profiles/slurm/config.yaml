@@ -17,4 +17,5 @@ scheduler: greedy
 rerun-incomplete: true
 rerun-triggers: [mtime, input]
 nolock: true
+max-inventory-time: 0
 logger: sigmahat

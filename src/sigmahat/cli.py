@@ -3,8 +3,12 @@
 import argparse
 import io
 import os
+import socket
 import sys
+import time
+import webbrowser
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -128,8 +132,13 @@ def _serve_ui(port: int) -> NoReturn:
         )
     from sigmahat.study.tracking.views import local_pages
 
-    print("MLflow is starting, and Ctrl-C stops it. Open one of these pages:")
-    print(*local_pages(f"http://127.0.0.1:{port}"), "", sep="\n", flush=True)
+    pages = list(local_pages(f"http://127.0.0.1:{port}"))
+    print("MLflow is starting, and Ctrl-C stops it.", *pages, "", sep="\n", flush=True)
+    has_browser = sys.platform == "darwin" or {"DISPLAY", "WAYLAND_DISPLAY", "BROWSER"} & {
+        *os.environ
+    }
+    if pages and has_browser and not os.fork():
+        _open_when_ready(pages[0].split()[-1], port)
     os.environ.setdefault("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")  # saves 2 GB
     address = ("--host", "127.0.0.1", "--port", str(port), "--workers", "1")
     _become(
@@ -140,6 +149,18 @@ def _serve_ui(port: int) -> NoReturn:
         "--no-serve-artifacts",
         *address,
     )
+
+
+def _open_when_ready(page: str, port: int) -> NoReturn:
+    server = os.getppid()
+    try:
+        while os.getppid() == server:
+            with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                webbrowser.open(page)
+                break
+            time.sleep(0.2)
+    finally:
+        os._exit(0)
 
 
 def _become(module: str, *arguments: str) -> NoReturn:

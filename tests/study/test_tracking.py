@@ -224,6 +224,13 @@ def test_an_earlier_versions_runs_are_ended_and_kept(finished):
 
 
 @pytest.mark.parametrize("part", ["mlflow.db", "artifacts"])
+def test_a_deleted_store_is_noticed(finished, part):
+    path = finished.folder / "mlflow-store" / part
+    path.unlink() if path.is_file() else shutil.rmtree(path)
+    assert finished.pending() == {"track": 1}
+
+
+@pytest.mark.parametrize("part", ["mlflow.db", "artifacts"])
 def test_a_deleted_store_loses_its_receipts_and_is_rebuilt(finished, part):
     inside(finished, run_track)
     store = finished.folder / "mlflow-store"
@@ -273,10 +280,11 @@ def test_a_retrained_and_resumed_network_has_one_run_and_each_point_once(finishe
 def test_the_ui_mends_a_moved_folder_and_names_the_pages_of_runs(finished, tmp_path):
     finished.folder, port = finished.folder.rename(tmp_path / "moved"), free_port()
     parent = run_named(finished, "today's study")
-    with stopped_afterwards(
-        ui := finished.start("ui", "--port", str(port), start_new_session=True)
-    ):
-        wait_until(lambda: answers(port))
+    (browser := tmp_path / "browser").write_text('#!/bin/sh\necho "$1" > opened')
+    browser.chmod(0o755)
+    options = {"variables": {"BROWSER": str(browser)}, "start_new_session": True}
+    with stopped_afterwards(ui := finished.start("ui", "--port", str(port), **options)):
+        wait_until(lambda: answers(port) and (finished.folder / "opened").read_text())
         client = MlflowClient(f"http://127.0.0.1:{port}")
         assert "report.html" in [file.path for file in client.list_artifacts(parent)]
         experiment = client.get_experiment_by_name("today's study")
@@ -286,6 +294,7 @@ def test_the_ui_mends_a_moved_folder_and_names_the_pages_of_runs(finished, tmp_p
         pages = re.findall(r"http://\S+#\S+", ui.communicate()[0])
     assert {run.data.params["method"] for run in shown} == set(finished.table("quality").method)
     page = f"http://127.0.0.1:{port}/#/experiments/1/runs?workflowType=machine_learning"
+    assert (finished.folder / "opened").read_text().strip() == page
     assert pages == [page, f"{page}&viewStateShareKey=methods"]
 
 
