@@ -16,7 +16,7 @@ from typing import Any
 from snakemake_interface_logger_plugins.base import LogHandlerBase
 from snakemake_interface_logger_plugins.common import LogEvent
 
-_ALWAYS = ("Nothing to be done", "Complete log", "Terminating processes")
+_ALWAYS = ("Nothing to be done", "Complete log")
 _AFTER_AN_ERROR = ("RuleException", "Error in rule", "Exiting because", "WorkflowError:\nAt least")
 _SECONDS_BETWEEN_LINES, _LINES_OF_AN_ERROR = 20, 25
 
@@ -31,7 +31,7 @@ class LogHandler(LogHandlerBase):
         self._verbatim = asked.dryrun or asked.verbose or asked.printshellcmds
         self._running: dict[int, tuple[str, list[str]]] = {}
         self._done = self._total = 0
-        self._start, self._failed = 0.0, False
+        self._start, self._errors = 0.0, set[str]()
 
     def emit(self, record: Any) -> None:
         event = getattr(record, "event", None)
@@ -48,17 +48,26 @@ class LogHandler(LogHandlerBase):
             self._done += 1
             lines = _lines(self._running.pop(record.job_id, ("", []))[1])
             self._say(*(line.removeprefix("Note: ") for line in lines if line.startswith("Note: ")))
-        elif event == LogEvent.JOB_ERROR and (lines := _lines(record.log)):
-            if self._running.pop(record.jobid, None):  # Snakemake tells of each error twice
-                heading = f"\nError in {record.rule_name}, whose log is {', '.join(record.log)}:"
-                self._say(heading, *lines[-_LINES_OF_AN_ERROR:], "")
-            self._failed = True
+        elif event == LogEvent.JOB_ERROR:
+            self._show_error(record)
+        elif record.getMessage().startswith("Terminating processes"):
+            self._running.clear()
+            self._errors.add("")
+            self._say("Stopped. To go on from here, run the same command again.")
         elif self._is_for_the_user(record):
             self._say(self.format(record))
 
+    def _show_error(self, record: Any) -> None:
+        """Each only once: Snakemake repeats them, and jobs side by side often meet the same."""
+        was_running = self._running.pop(record.jobid, None)
+        error = "\n".join(_lines(record.log)[-_LINES_OF_AN_ERROR:])
+        if was_running and error not in self._errors:
+            self._say(f"\nError in {record.rule_name}. Its log is {', '.join(record.log)}", error)
+        self._errors.add(error)
+
     def _is_for_the_user(self, record: Any) -> bool:
         text = record.getMessage()
-        if "-m sigmahat.study" in text or (self._failed and text.startswith(_AFTER_AN_ERROR)):
+        if "-m sigmahat.study" in text or (self._errors and text.startswith(_AFTER_AN_ERROR)):
             return False
         important = record.levelno >= logging.WARNING or text.startswith(_ALWAYS)
         return important or hasattr(record, "for_the_user")

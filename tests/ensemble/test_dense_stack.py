@@ -49,7 +49,7 @@ def test_it_trains_what_autograd_trains(monkeypatch, name):
 
 @pytest.mark.parametrize("likelihood", ["categorical", "heteroscedastic"])
 def test_it_rounds_as_autograd_does(monkeypatch, likelihood):
-    """Training amplifies rounding, so any other order of operations would change a study's tables."""
+    """Training amplifies rounding, so another order of operations would change a study's tables."""
 
     def make():
         return perceptron(WIDTHS[likelihood], nn.ReLU, nn.ReLU).float()

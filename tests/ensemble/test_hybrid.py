@@ -4,6 +4,7 @@ from cases import WIDTHS, mlp, problem
 from oracles import relative_error
 from refit_oracle import RefitOracle
 from sklearn.datasets import load_digits
+from torch import nn
 
 import sigmahat as sh
 
@@ -70,3 +71,17 @@ def test_boolean_labels_are_as_good_as_numbers():
         fit = sh.Hybrid.fit(lambda: mlp(1), (x, y), likelihood="bernoulli", members=2, steps=50)
         found.append(sh.quality(sh.calibrate(fit, (x + 0.1, y)), (x, y)))
     assert found[0] == found[1]
+
+
+def test_a_variance_that_our_own_training_left_unfitted_is_not_taken_for_another_head():
+    def make():
+        model = nn.Linear(1, 2)
+        model.weight.data, model.bias.data = torch.tensor([[1.0], [0]]), torch.tensor([0, -2.0])
+        model.weight.data += 1e-3 * torch.randn(2, 1)
+        return model
+
+    x = 3 * torch.randn(300, 1)
+    data, brief = (x, x + 0.135 * torch.randn(300, 1)), {"steps": 1, "members": 2}
+    hybrid = sh.Hybrid.fit(make, data, likelihood="heteroscedastic", **brief)
+    with pytest.raises(ValueError, match="log_std"):
+        sh.Delta.fit(hybrid.ensemble.networks[0], data, likelihood="heteroscedastic")

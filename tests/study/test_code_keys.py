@@ -1,8 +1,7 @@
 import pytest
 
-from sigmahat.data.user_code import user_files
 from sigmahat.study import code_keys
-from sigmahat.study.code_keys import code_key
+from sigmahat.study.code_keys import code_key, users_code_key
 
 CODE = '''
 import warnings
@@ -16,6 +15,7 @@ def mean(rows, name):
     if not rows:
         raise ValueError(f"{name} is empty. {REMEDY}")
     warnings.warn("Few")
+    registry.info("relu")
     require(rows, f"The rows of {name}")
     if name == "grand total" or name in "left right".split():
         return parse(rows, "%d %b %Y", r"(grand )?totals?", "float32")
@@ -32,7 +32,8 @@ def key(tmp_path, monkeypatch):
             (tmp_path / name).parent.mkdir(exist_ok=True)
             (tmp_path / name).write_text(text)
         code_keys._read.cache_clear()
-        return code_key([tmp_path / folder / "mean.py"], **options)
+        file = tmp_path / folder / "mean.py"
+        return code_key([file], **options) if folder == "ours" else users_code_key(file)
 
     return key
 
@@ -45,6 +46,7 @@ def key(tmp_path, monkeypatch):
         ("Few", "Too few", False, False),
         ("Use more rows.", "Add some.", False, True),
         ("The rows of {name}", "All rows", False, True),
+        ("relu", "tanh", True, True),
         ("ValueError", "KeyError", True, True),
         ("not available", "not known", True, True),
         ("grand total", "final total", True, True),
@@ -78,5 +80,5 @@ def test_a_models_key_covers_the_files_that_it_imports_wherever_they_are(tmp_pat
         (tmp_path / f"{folder}/net.py").write_text("from parts import body")
         (tmp_path / f"{folder}/parts/body.py").write_text("from .sizes import WIDTH")
         (tmp_path / f"{folder}/parts/sizes.py").write_text(f"WIDTH = {width}")
-        keys.append(code_key(user_files(tmp_path / f"{folder}/net.py")))
+        keys.append(users_code_key(tmp_path / f"{folder}/net.py"))
     assert keys[0] == keys[1] != keys[2]

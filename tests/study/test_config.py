@@ -7,6 +7,7 @@ from sigmahat.study import hardware
 from sigmahat.study.config.errors import ConfigError
 from sigmahat.study.config.study import parse_study
 from sigmahat.study.devices import first_free
+from sigmahat.study.keys import fingerprint
 from sigmahat.study.saved_networks import packs_in
 from sigmahat.study.splits import Split, splits_of
 
@@ -172,3 +173,16 @@ def test_the_estimator_is_refit_unless_the_config_names_another():
     assert estimators() == [["refit"]]
     benchmark = {"sets": ["digits"], "methods": ["network", "delta_opg"]}
     assert estimators(data={}, benchmark=benchmark) == [["opg"]]
+
+
+def test_the_timing_table_has_the_fit_at_its_own_rank():
+    def timed(delta):
+        method = Split(study(f"delta: {delta}")).methods["delta"]
+        return (method.timed_alone("delta_refit") or method).ranks[-1]
+
+    assert timed("{max_rank: 10}") == timed("{max_rank: 10, ranks: [3]}") == 10
+
+
+def test_a_methods_settings_are_in_its_predictors_key():
+    splits = [Split(study(f"delta: {{sketch: {sketch}}}")) for sketch in (True, False)]
+    assert len({fingerprint("export", split, {"predictor": "delta"}) for split in splits}) == 2

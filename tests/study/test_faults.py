@@ -137,6 +137,8 @@ def test_an_export_that_fails_leaves_the_earlier_predictors_whole(finished, faul
     finished.configure("quality", level=0.8)
     output, status = finish(start(finished, fault, "predictors/.*predictor.npz"))
     assert status, output
+    assert ("Stopped. To go on" if fault == "interrupt" else "The disk is full") in output
+    assert "Error in rule" not in output
     folders = list(finished.results.glob("predictors/[!.]*"))
     assert len(folders) == 5
     for folder in folders:

@@ -104,3 +104,18 @@ rule export:
         "{params.command} --data {input.data:q} --tuned {input.tuned:q}"
         " --networks {input.networks:q} --fits {input.fits:q} --summary {input.summary:q}"
         " --receipt {output.receipt:q} > {log:q} 2>&1"
+
+
+rule predictor:
+    """Let another rule, or the command line, ask for one predictor by its manifest."""
+    input:
+        receipt=lambda w: path("export", w),
+    output:
+        manifest=update("results/{study}/predictors/{predictor}/sigmahat.json"),
+    log:
+        "results/{study}/logs/predictor-{predictor}.log",
+    localrule: True
+    conda:
+        environment
+    shell:
+        "touch -c {output.manifest:q} 2> {log:q}"

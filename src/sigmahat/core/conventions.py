@@ -1,5 +1,9 @@
 """Hold a model's outputs against its likelihood and targets, so that none is misread."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 import torch
 from torch import Tensor, nn
 
@@ -13,6 +17,7 @@ from sigmahat.core.placement import placed
 
 _SAMPLE = 1000
 _FITS, _DOUBTFUL, _HOPELESS = 1.25, 1.4, 5.0  # how far the residuals are from the predicted σ
+_trained_here = ContextVar("trained_here", default=False)
 
 
 def check_outputs(module: nn.Module, inputs: Inputs, likelihood: Likelihood) -> None:
@@ -34,10 +39,20 @@ def check_outputs(module: nn.Module, inputs: Inputs, likelihood: Likelihood) -> 
             )
 
 
+@contextmanager
+def trained_here(is_so: bool) -> Iterator[None]:
+    """Our own training reads the outputs as we do, however poorly the network then fits."""
+    token = _trained_here.set(is_so)
+    try:
+        yield
+    finally:
+        _trained_here.reset(token)
+
+
 def check_trained(module: nn.Module, examples: Examples, likelihood: Likelihood) -> None:
     """Also what its residuals show. The targets have been checked."""
     check_outputs(module, examples.inputs, likelihood)
-    if likelihood.classifies:
+    if likelihood.classifies or _trained_here.get():
         return
     sample = examples.spread(_SAMPLE)
     outputs, targets = outputs_for(module, sample.inputs).double(), sample.targets.cpu().double()

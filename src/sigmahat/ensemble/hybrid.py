@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sigmahat.core.conventions import trained_here
 from sigmahat.core.examples import Examples, as_examples
 from sigmahat.core.likelihoods import Gaussian
 from sigmahat.core.network import trainable
@@ -104,7 +105,7 @@ class Hybrid(Predictor):
         }
         work = len(examples) * sum(w.numel() for w in trainable(ensemble.networks[0]).values())
         chosen, jackknives = ensemble.networks[: max(1, _WORK // work)], []
-        with progress_bar("Jackknives", len(chosen), "members") as bar:
+        with progress_bar("Jackknives", len(chosen), "members") as bar, trained_here(bool(recipe)):
             for network in chosen:
                 delta = Delta.fit(
                     network, examples, rank=rank, weights=weights, memory_gb=memory_gb, **settings

@@ -38,14 +38,15 @@ def advice(summary: Summary) -> Finding:
         scores = _scores(table.loc[choice], deciding_nll(table))
         evidence = f"{name} has {scores}, and took {written('total_s', table.total_s[choice])}."
         return Finding(headline, [evidence, *others])
-    matches = [each for each in matching(table) if summary.facts["methods"][each]["exportable"]]
+    exportable = [each for each in table.index if summary.facts["methods"][each]["exportable"]]
+    matches = [each for each in matching(table) if each in exportable]
     if choice != REFERENCE:
         headline = f"Use {name}: its error bars match the bootstrap's."
     elif matches:
         headline = "Use the bootstrap: here it costs less than the methods that match it."
     else:
         headline = "Use the bootstrap: no other method that can be exported matches its error bars."
-    rival = choice if choice != REFERENCE else _nearest(table, matches)
+    rival = choice if choice != REFERENCE else _nearest(table.loc[exportable], matches)
     evidence = f"The bootstrap took {_cost(table.loc[REFERENCE])}."
     if rival:
         lead = _name(summary, rival)

@@ -10,6 +10,7 @@ from sigmahat.core.training_rows import TrainingRows
 from sigmahat.ensemble.ensemble import Ensemble
 from sigmahat.ensemble.fitting import MemberTrainer
 from sigmahat.ensemble.noise import cross_validated
+from sigmahat.study.job import handed_over
 from sigmahat.study.population import STATISTICS, Population, members
 from sigmahat.study.problem import LearningProblem, on_a_device
 from sigmahat.study.saved_networks import SavedPack, is_trained, saved_packs
@@ -37,6 +38,7 @@ def adopt(split: Split, population: Population, data: Path, tuned: Path | None, 
             if stored.header["format"] < 3:
                 _bring_up_to_date(ensemble, problem)
         header, arrays = ensemble.stored()
+        header |= handed_over()[split.study.name]
         cost = {name: stored.header[name] for name in ("train_s", "device")}
         storage.write(into / pack.folder.name / storage.PREDICTOR_FILE, header | cost, arrays)
         held |= set(members(pack.folder.name))

@@ -3,37 +3,49 @@
 import ast
 import os
 import re
-import sys
 from collections.abc import Collection, Iterable
 from functools import cache
 from pathlib import Path
 
 from sigmahat.data.memos import digest_of, remembered
+from sigmahat.data.user_code import user_files
 
 PACKAGE = Path(__file__).resolve().parents[1]
-_THESE_RULES = digest_of(Path(__file__).read_bytes(), sys.version_info[:2])
+_THESE_RULES = digest_of(Path(__file__).read_bytes())
 
 # These say what to run, where and how loudly. Whatever of it can change a result is a setting.
 _PLUMBING = re.compile(
     r"study/(config/|tracking/|(code_keys|keys|job|splits|hardware|devices)\.py)"
     r"|core/(allocator|choices|progress)\.py|data/(download|checksums|memos)\.py"
 )
-_SPEAKERS = {"print", "tell", "warn", "progress_bar", "debug", "info", "warning"}
-# Words with a space beside them, and none of the signs of a pattern or a format.
-_PROSE = re.compile(r"(?s)(?=.*([A-Za-z]{2} | [A-Za-z]{2}))(?!.*([\\|*>\[^$]|%[A-Za-z]|\)[?+])).*")
+_SPEAKERS = re.compile(r"print|progress_bar|job\.tell|(warnings|_?log\w*)\.(warn\w*|info|debug)")
+_WORDS = re.compile(r"[A-Za-z]{2} | [A-Za-z]{2}")
+_SIGNS_OF_A_PATTERN = re.compile(r"[\\|*>\[^$]|%[A-Za-z]|\)[?+]")
+# Text that is compared, split, looked up or listed is data, whatever it reads like.
+_DATA = (ast.Compare, ast.Attribute, ast.Subscript, ast.Dict, ast.Set, ast.Tuple, ast.JoinedStr)
 
 
 def code_key(files: Iterable[Path], without: Collection[str] = (), wording: bool = False) -> str:
-    """Of the files and all that they import from sigmahat, except through the modules `without`."""
+    """Of all of sigmahat that the files are or import, except through the modules `without`."""
     order, digests = list(dict.fromkeys(map(str, files))), []
     seen = {*order, *(str(PACKAGE / name) for name in without)}
     for file in order:
-        state = os.stat(file)  # noqa: PTH116 (every job does this for a hundred files)
-        digest, imports = _read(file, state.st_ctime_ns, state.st_size, wording)
+        digest, imports = _as_it_is_now(file, wording)
         order += [each for each in imports if each not in seen]
-        digests.append(digest)
         seen.update(imports)
+        if file.startswith(f"{PACKAGE}{os.sep}"):
+            digests.append(digest)
     return digest_of(digests)
+
+
+def users_code_key(file: Path) -> str:
+    """Of a user's file and their own files that it imports. No upgrade changes it."""
+    return digest_of([_as_it_is_now(str(each), False)[0] for each in user_files(file)])
+
+
+def _as_it_is_now(file: str, wording: bool) -> tuple[str, list[str]]:
+    state = os.stat(file)  # noqa: PTH116 (every job does this for a hundred files)
+    return _read(file, state.st_ctime_ns, state.st_size, wording)
 
 
 @cache
@@ -59,7 +71,15 @@ def _analyse(tree: ast.AST, ours: bool, wording: bool) -> str:
             _silence(node, ours)
     inside = (name.split(".")[1:] for name in names if name.split(".")[0] == "sigmahat")
     paths = dict.fromkeys("/".join(parts or ["__init__"]) + ".py" for parts in inside)
-    return " ".join([digest_of(ast.unparse(tree)), *paths])
+    return " ".join([digest_of(_spelled(tree)), *paths])
+
+
+def _spelled(node: object) -> object:
+    """The same in every version of Python, unlike `ast.dump` and `ast.unparse`."""
+    if isinstance(node, ast.AST):
+        fields = {k: _spelled(v) for k, v in ast.iter_fields(node) if v is not None and v != []}
+        return type(node).__name__, fields
+    return [_spelled(each) for each in node] if isinstance(node, list) else node
 
 
 def _is_docstring(statement: ast.stmt) -> bool:
@@ -72,9 +92,9 @@ def _silence(node: ast.AST, ours: bool) -> None:
         node.exc.args = []
     elif isinstance(node, ast.Assert):
         node.msg = None
-    elif isinstance(node, ast.Call) and _called(node) in _SPEAKERS:
+    elif isinstance(node, ast.Call) and _SPEAKERS.fullmatch(ast.unparse(node.func)):
         node.args = [argument for argument in node.args if _text(argument) is None]
-    elif ours and not isinstance(node, _HOLD_DATA):
+    elif ours and not isinstance(node, _DATA):
         for name, value in ast.iter_fields(node):
             if isinstance(value, list):
                 value[:] = map(_without_prose, value)
@@ -82,24 +102,11 @@ def _silence(node: ast.AST, ours: bool) -> None:
                 setattr(node, name, _without_prose(value))
 
 
-_HOLD_DATA = (
-    ast.Compare,
-    ast.Attribute,
-    ast.Subscript,
-    ast.Dict,
-    ast.Set,
-    ast.Tuple,
-    ast.JoinedStr,
-)
-
-
-def _called(call: ast.Call) -> str:
-    return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
-
-
 def _without_prose(node: object) -> object:
-    text = _text(node)
-    return ast.Constant("") if text and _PROSE.match(text) else node
+    text = _text(node) or ""
+    return (
+        ast.Constant("") if _WORDS.search(text) and not _SIGNS_OF_A_PATTERN.search(text) else node
+    )
 
 
 def _text(node: object) -> str | None:

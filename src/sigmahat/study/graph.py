@@ -40,7 +40,11 @@ class Graph:
         return self.splits[wildcards.study].get("") or Split(self.studies[wildcards.study])
 
     def path(self, rule: str, wildcards: Any, **others: str) -> str:
-        """The output of `rule` for these wildcards, of which `others` replace some."""
+        """The first output of `rule` for these wildcards, of which `others` replace some.
+
+        Its key needs the paths of its inputs, so this calls the rule's input functions, which call
+        this. A rule with the wildcard `stage` stands for that stage, and takes its fingerprint.
+        """
         pattern, given = (
             getattr(self._rules, rule).output[0],
             {"split": ""} | dict(wildcards.items()) | others,
@@ -90,7 +94,7 @@ class Graph:
         for split, population in self.populations(study):
             folder = self.population_folder(split, population.name)
             packs = (folder / pack for pack in self.packs(split, population.name))
-            yield from ((split, population, pack) for pack in packs if not is_done(pack))
+            yield from ((split, population, pack) for pack in packs if not _needs_no_training(pack))
 
     def adoptable(self, study: str) -> list[tuple[Split, Population]]:
         """The populations that lack networks, of which an earlier sigmahat left some."""
@@ -105,5 +109,6 @@ class Graph:
         return Wildcards(study=split.study.name, split=split.name)
 
 
-def is_done(pack: Path) -> bool:
+def _needs_no_training(pack: Path) -> bool:
+    """A split that could withhold no class has statistics without networks."""
     return is_trained(pack) or (pack / STATISTICS).exists()

@@ -19,6 +19,15 @@ STUDIES = "SIGMAHAT_STUDIES"
 """The variable in which a run hands its studies to its jobs. Editing a config can't reach them."""
 
 
+def handed_over() -> dict[str, dict[str, Any]]:
+    """By name: each study's settings, and the config that they came from."""
+    return json.loads(os.environ.get(STUDIES, "{}"))
+
+
+def studies_of_this_run() -> list[Study]:
+    return [Study.model_validate(each["study"]) for each in handed_over().values()]
+
+
 @dataclass(frozen=True)
 class Job:
     stage: str
@@ -28,10 +37,11 @@ class Job:
 
     @cached_property
     def _handed_over(self) -> dict[str, Any]:
-        return json.loads(os.environ[STUDIES])[self.wildcards["study"]]
+        return handed_over()[self.wildcards["study"]]
 
     @cached_property
     def study(self) -> Study:
+        """As configured. In a benchmark, `split.study` has the set's own data and model."""
         return Study.model_validate(self._handed_over["study"])
 
     @cached_property

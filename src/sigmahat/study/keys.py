@@ -16,7 +16,7 @@ from sigmahat.data.checksums import checksums
 from sigmahat.data.sources import READERS, source_kind
 from sigmahat.data.user_code import user_files
 from sigmahat.models.sources import BUILT_IN, locate
-from sigmahat.study.code_keys import PACKAGE, code_key
+from sigmahat.study.code_keys import PACKAGE, code_key, users_code_key
 from sigmahat.study.config.sections import IDLE
 from sigmahat.study.config.study import Study
 from sigmahat.study.method import Method
@@ -24,7 +24,7 @@ from sigmahat.study.population import Population
 from sigmahat.study.splits import Split
 from sigmahat.study.tracking import local_store
 
-THE_DATA, OUR_CODE = "the data", "sigmahat's code"
+THE_DATA, THE_SETTINGS, OUR_CODE = "the data", "the training settings", "sigmahat's code"
 # An ensemble imports the Delta method only for networks that were trained elsewhere.
 _WITHOUT_DELTA = ("ensemble/wrapped_noise.py", "study/method.py")
 
@@ -56,31 +56,42 @@ def fingerprint(stage: str, split: Split, wildcards: Mapping[str, str]) -> str:
         case "export":
             if exported := split.exported.get(wildcards["predictor"]):
                 methods = [exported]
-            choices = [[m.chosen[0], m.members, m.ranks[-1:]] for m in methods]
+            choices = [[m.chosen[0], m.members, m.fit_settings, m.ranks[-1:]] for m in methods]
             return digest(choices, study.quality.level, _model(study), _code(stage, *methods))
         case "summarise":
             labels = [[m.variants, [each.label for each in m.populations]] for m in methods]
             settings = study.model_dump(mode="json", exclude=IDLE)
             return digest(settings, labels, _code(stage, *methods))
         case "draw" | "report":  # here the wording is the result
-            pages = [page.read_text("utf-8") for page in sorted(PACKAGE.glob("report/*.html"))]
-            return digest(pages * (stage == "report"), code_key([_file(stage)], wording=True))
+            pages = sorted(PACKAGE.glob("report/*.html")) if stage == "report" else []
+            return digest(
+                [page.read_text("utf-8") for page in pages], code_key([_file(stage)], wording=True)
+            )
     return digest(local_store.place(), study.tracking.experiment)  # for track and its follower
 
 
 def provenance(split: Split, population: Population | None) -> dict[str, str]:
     """All but the data that decides a population's networks, or else λ, by the names users see."""
     study, own = split.study, population or Population("", 0)
-    files = [_file("train" if population else "tune")]
-    files += [Path(inspect.getfile(own.train))] if own.train else []
-    files += [locate(study.model.source)[0]] if study.model.source in BUILT_IN else []
+    files = [_file("train" if population else "tune"), *_source_files(study.model.source)]
+    if own.train:
+        files.append(Path(inspect.getfile(own.train)))
     code = code_key(files, () if study.model.weights else _WITHOUT_DELTA)
-    recipe = None if own.own_recipe else dict(study.training)
     return {
         "the model": digest(_model(study)),
-        "the training settings": digest(split.seed, recipe, dict(own.options)),
+        THE_SETTINGS: training_digest(split, own),
         OUR_CODE: digest(code, _reader_code(study)),
     }
+
+
+def training_digest(split: Split, population: Population) -> str:
+    recipe = None if population.own_recipe else dict(split.study.training)
+    return digest(split.seed, recipe, dict(population.options))
+
+
+def _source_files(source: str) -> list[Path]:
+    file = locate(source)[0]
+    return [file] if source in BUILT_IN else user_files(file)
 
 
 def _file(stage: str) -> Path:
@@ -98,22 +109,23 @@ def data_digest(split: Split) -> str:
     if data.source in NAMED:
         contents.append([data.source, *checksums(data.source)])
     elif source_kind(data.source) == "function":
-        contents[0] = [code_key(user_files(data.files[0])), data.source.rpartition(":")[2]]
+        contents[0] = [users_code_key(data.files[0]), data.source.rpartition(":")[2]]
     settings = data.model_dump(exclude={"source", "test", "watch"}, exclude_defaults=True)
     choices = study.likelihood, study.seed, split.repeat, split.withholds_classes
-    return digest(contents, settings, choices)
+    return digest(contents, settings, bool(data.test), choices)
 
 
 def _reader_code(study: Study) -> str:
     """Editing one reader retrains only the studies that use it."""
     used = READERS[source_kind(study.data.source)]
     others = [f"data/{reader}" for reader in READERS.values() if reader != used]
-    return code_key([_file("prepare")], others) + code_key([PACKAGE / "data" / used])
+    own = user_files(study.data.files[0]) if source_kind(study.data.source) == "function" else []
+    return code_key([_file("prepare")], others) + code_key([PACKAGE / "data" / used, *own])
 
 
 def _model(study: Study) -> list[Any]:
     model = study.model
     file, function = locate(model.source)
-    code = None if model.source in BUILT_IN else code_key(user_files(file))
+    code = None if model.source in BUILT_IN else users_code_key(file)
     contents = [checksums(each) for each in (model.weights, *model.watch) if each]
     return [function, code, contents, model.options, model.variance]

@@ -10,7 +10,6 @@ from filelock import FileLock, Timeout
 
 from sigmahat.core import storage
 from sigmahat.study.config.study import Study
-from sigmahat.study.population import STATISTICS
 
 _held: list[FileLock] = []
 
@@ -33,8 +32,9 @@ def require_own(study: Study, origin: Mapping[str, Any]) -> None:
 
 
 def _subject(settings: Mapping[str, Any]) -> str:
-    data = settings["data"]
-    return " in ".join(filter(None, [", ".join(data["target"]), str(Path(data["source"]))]))
+    data, sets = settings["data"], settings["benchmark"]["sets"]
+    source = ", ".join(map(str, sets)) if sets else str(Path(data["source"]))
+    return " in ".join(filter(None, [", ".join(data["target"]), source]))
 
 
 def claim(study: Study) -> None:
@@ -52,12 +52,15 @@ def claim(study: Study) -> None:
         storage.remove_scratch(folder)
 
 
-def tidy(study: Study, origin: Mapping[str, Any], keys: Collection[str]) -> None:
-    """Delete all that has another key, but for the networks of another config that still exists."""
+def tidy(
+    study: Study, origin: Mapping[str, Any], keys: Collection[str], adopted: Collection[Path]
+) -> None:
+    """Delete all that has another key, but for networks that another config may need. `adopted`
+    are the packs of an earlier sigmahat that this config has taken over or trained again."""
     for part in ("work", "logs", "benchmarks"):
         for path in list(_unused(study.folder / part, keys)):
-            if others := _other_configs(path, origin):
-                print(f"Keeping {path}, which {others[0]} trained")
+            if owner := next(_other_owners(path, origin, adopted), None):
+                print(f"Keeping {path}, which {owner} trained")
             elif path.is_dir():
                 print(f"Deleting {path}")
                 shutil.rmtree(path)
@@ -67,13 +70,18 @@ def tidy(study: Study, origin: Mapping[str, Any], keys: Collection[str]) -> None
 
 def _unused(folder: Path, keys: Collection[str]) -> Iterator[Path]:
     for path in folder.glob("*"):
-        if key := re.match(r"\w+-([0-9a-f]{12})\b", path.name):
-            yield from [path] * (key[1] not in keys)
-        else:
+        if not (key := re.match(r"\w+-([0-9a-f]{12})\b", path.name)):
             yield from _unused(path, keys)
+        elif key[1] not in keys:
+            yield path
 
 
-def _other_configs(folder: Path, origin: Mapping[str, Any]) -> list[str]:
-    headers = map(storage.read_header, folder.glob(f"*/*/{STATISTICS}"))
-    files = (file for header in headers for file in header.get("origin", {}).get("files", ()))
-    return [file for file in files if file not in origin["files"] and Path(file).exists()]
+def _other_owners(
+    folder: Path, origin: Mapping[str, Any], adopted: Collection[Path]
+) -> Iterator[str]:
+    networks = list(folder.glob(f"*/*-*/{storage.PREDICTOR_FILE}"))
+    for path in (*networks, *folder.glob("result.npz")):  # the latter holds a cross-validated λ
+        if theirs := storage.read_header(path).get("origin"):
+            yield from (f for f in theirs["files"] if f not in origin["files"] and Path(f).exists())
+        elif path in networks and not any(folder in pack.parents for pack in adopted):
+            yield "a release before 0.5.0, for some config,"

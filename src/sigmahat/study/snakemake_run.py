@@ -21,10 +21,17 @@ from sigmahat.study import fork_server, results_folder
 from sigmahat.study.config.sections import IDLE
 from sigmahat.study.config.study import Study, parse_study
 from sigmahat.study.graph import Graph
-from sigmahat.study.job import STUDIES
-from sigmahat.study.saved_networks import announcement
+from sigmahat.study.job import STUDIES, handed_over, studies_of_this_run
+from sigmahat.study.saved_networks import announcement, saved_packs
 from sigmahat.study.tracking import live
 from sigmahat.study.tracking.passwords import without_passwords
+
+# Jobs keep the memory that they free, in large pages: page faults would otherwise slow every step.
+_ALLOCATOR = {
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**30),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
 
 
 class Run:
@@ -32,35 +39,37 @@ class Run:
 
     def __init__(self, workflow: Any, config: dict[str, Any], rules: Any, defaults: Path) -> None:
         self._workflow, self._announced = workflow, False
-        handed_over = json.loads(os.environ.get(STUDIES, "{}"))
-        is_main = self._is_main = workflow.modifier.is_main_snakefile()
-        typed = _as_in_a_file(workflow.config_settings) if is_main else {}
-        files = [os.path.relpath(file) for file in workflow.config_settings.configfiles]
-        self._origin = {"files": files * is_main, "data": str(typed.get("data"))}
-        with _plainly():
-            if is_main and handed_over and not workflow.is_main_process:
-                # A cluster's node reads the Snakefile too, and the config may have been edited.
-                studies = [Study.model_validate(each["study"]) for each in handed_over.values()]
-            else:
-                update_config(settings := deepcopy(config), typed)
-                given = bool(files if is_main else config)
-                studies = list(
-                    map(parse_study, [settings] if given else _defaults(defaults, settings))
-                )
-                for study in studies:
-                    results_folder.require_own(study, self._origin)
-        own = {
-            s.name: {"study": s.model_dump(mode="json"), "origin": self._origin} for s in studies
-        }
-        os.environ[STUDIES] = json.dumps(own if is_main else handed_over | own)
+        self._is_main = workflow.modifier.is_main_snakefile()
+        if self._is_main and handed_over() and not workflow.is_main_process:
+            studies = studies_of_this_run()  # on a node, where the config may have been edited
+        else:
+            with _plainly():
+                studies = self._configured(config, defaults)
         if uri := studies[0].tracking.uri:
             self._hand_over(uri, config)
-        # Jobs keep the memory that they free: page faults would otherwise slow every step.
-        os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**25))
-        os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(2**30))
-        os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
+        os.environ.update(_ALLOCATOR | dict(os.environ))
         self.uses_conda = DeploymentMethod.CONDA in workflow.deployment_settings.deployment_method
         self.graph = Graph(studies, rules, "python" if self.uses_conda else sys.executable)
+
+    def _configured(self, config: dict[str, Any], defaults: Path) -> list[Study]:
+        """Check the studies, and hand them over to the jobs."""
+        given = self._workflow.config_settings
+        if self._is_main:
+            typed, files, others = _as_in_a_file(given), given.configfiles, {}
+        else:  # a Snakefile may load several as modules
+            typed, others = {}, handed_over()
+            files = [self._workflow.main_snakefile, *given.configfiles]
+        update_config(settings := deepcopy(config), typed)
+        is_default = not (files if self._is_main else config)
+        studies = list(
+            map(parse_study, _defaults(defaults, settings) if is_default else [settings])
+        )
+        origin = {"files": list(map(os.path.relpath, files)), "data": str(typed.get("data"))}
+        for study in studies:
+            results_folder.require_own(study, origin)
+            others[study.name] = {"study": study.model_dump(mode="json"), "origin": origin}
+        os.environ[STUDIES] = json.dumps(others)
+        return studies
 
     def _hand_over(self, uri: str, config: dict[str, Any]) -> None:
         """By environment alone. Snakemake prints, logs and reports its config and its arguments."""
@@ -106,13 +115,19 @@ class Run:
                 _say(f"\n{finding.read_text('utf-8').rstrip()}")
 
     def tidy(self) -> None:
-        for name, study in self.graph.studies.items():
-            if self.graph.adoptable(name):
+        """By now the rule `all` has named its inputs, so the graph knows every key in use."""
+        graph = self.graph
+        for name, study in graph.studies.items():
+            if graph.adoptable(name):
                 raise WorkflowError(
                     f"{study.folder} holds networks from an earlier sigmahat, which tidy would "
                     "delete. Run the target `adopt` first, or else the study."
                 )
-            results_folder.tidy(study, self._origin, set(self.graph.keys.values()))
+            packs = (pack for each in graph.populations(name) for pack in saved_packs(*each))
+            adopted = [pack.folder for pack in packs if pack.is_adoptable]
+            results_folder.tidy(
+                study, handed_over()[name]["origin"], {*graph.keys.values()}, adopted
+            )
 
 
 def _as_in_a_file(config_settings: Any) -> dict[str, Any]:

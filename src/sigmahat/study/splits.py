@@ -90,7 +90,8 @@ def tables_and_figures(study: Study) -> tuple[list[str], list[str]]:
         known = any(
             each.study.data.is_simulated and {"network"} < set(each.variants) for each in splits
         )
-        return ["trials", "quality", *["truth"] * known], ["scores", *["truth"] * known]
+        truth = ["truth"] if known else []
+        return ["trials", "quality", *truth], ["scores", *truth]
     split = Split(study)
     tables = [*_TABLES, *(name for method in split.methods.values() for name in method.tables)]
     figures = [name for method in split.methods.values() for name in method.figures]

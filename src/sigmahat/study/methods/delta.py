@@ -107,9 +107,10 @@ class DeltaMethod(OneNetwork):
         }
 
     def fit(self, networks: Ensemble, problem: LearningProblem) -> Delta:
+        from sigmahat.core.conventions import trained_here
         from sigmahat.delta.delta import Delta
 
-        with naming_config_keys():
+        with naming_config_keys(), trained_here(networks.recipe is not None):
             return Delta.fit(
                 networks.networks[0],
                 problem.train,
@@ -137,7 +138,8 @@ class DeltaMethod(OneNetwork):
         study.delta.estimators = [variant.removeprefix("delta_")]
         study.delta.max_rank, study.delta.ranks = rank, [rank]
         alone = DeltaMethod(replace(self.split, study=study))
-        return None if alone.fit_settings == self.fit_settings else alone
+        same = (alone.fit_settings, alone.ranks[-1]) == (self.fit_settings, self.ranks[-1])
+        return None if same else alone
 
     def describe(self, fitted: Delta, problem: LearningProblem) -> Tables:
         by_matrix = {

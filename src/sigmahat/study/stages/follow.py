@@ -1,7 +1,5 @@
 """No rule's job: mirror packs while they train, and end the runs that are interrupted."""
 
-import json
-import os
 import select
 import sys
 import time
@@ -10,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from sigmahat.study.config.study import Study
-from sigmahat.study.job import STUDIES, Job
+from sigmahat.study.job import Job, studies_of_this_run
 from sigmahat.study.population import CURVES, STATISTICS, members
 from sigmahat.study.tracking import local_store
 from sigmahat.study.tracking.networks import mirror_pack
@@ -19,7 +17,7 @@ from sigmahat.study.tracking.tracker import Tracker
 
 def run(job: Job, packs: list[Path]) -> None:
     """Until the run closes the other end of the output. `track` makes up for any failure."""
-    studies = [Study.model_validate(s["study"]) for s in json.loads(os.environ[STUDIES]).values()]
+    studies = studies_of_this_run()
     followers = [_follow(study, packs) for study in studies]
     while not select.select([sys.stdout], [], [], 0.5)[0]:
         for follower in followers:

@@ -6,7 +6,7 @@ from pathlib import Path
 from sigmahat.core import storage
 from sigmahat.report.page import finding_text, page
 from sigmahat.report.summary import Summary
-from sigmahat.serving.folder import MANIFEST
+from sigmahat.serving.folder import MANIFEST, RECOMMENDED
 from sigmahat.study.job import Job
 from sigmahat.study.splits import possible_results
 
@@ -18,11 +18,11 @@ def run(
     storage.write_text(report, page(results, {path.stem: path.read_bytes() for path in figures}))
     storage.write_text(finding, finding_text(results))
     # What earlier settings made, and these don't, would pass for theirs.
-    for name in possible_results():
-        for path in {folder / f"tables/{name}.csv", folder / f"figures/{name}.png"} - {
-            *tables,
-            *figures,
-        }:
-            path.unlink(missing_ok=True)
-        if name not in job.split.exported and (folder / "predictors" / name / MANIFEST).exists():
-            shutil.rmtree(folder / "predictors" / name)
+    exported = () if job.study.is_benchmark else (*job.split.exported, RECOMMENDED.name)
+    for name in (*possible_results(), RECOMMENDED.name):
+        for path in (folder / f"tables/{name}.csv", folder / f"figures/{name}.png"):
+            if path not in (*tables, *figures):
+                path.unlink(missing_ok=True)
+        if name not in exported and ((old := folder / "predictors" / name) / MANIFEST).exists():
+            shutil.rmtree(old)
+            job.tell(f"Removed {old}, which these settings leave out. Its networks are kept.")

@@ -72,7 +72,10 @@ def _train(job: Job, problem: LearningProblem, saved: Path) -> None:
     if steps_seen:  # a resumed job is charged for the steps that it inherited, at its own pace
         seconds *= len(ensemble.history) / len(steps_seen)
     header, arrays = ensemble.stored()
-    cost = {"train_s": seconds / len(ensemble), "device": describe(problem.device)}
+    cost = {
+        "train_s": seconds / len(ensemble) if ensemble.recipe else 0.0,
+        "device": describe(problem.device),
+    }
     job.write(saved, header | cost, arrays)
 
 
@@ -87,7 +90,7 @@ def _options(population: Population, problem: LearningProblem) -> dict[str, Any]
     options |= {"population": population.name, "device": problem.device, **population.options}
     epsilon: Any = options.get("fgsm", False)
     scale = problem.data.encoder.feature_scale
-    mismatched = np.size(epsilon) != 1 != len(scale) != np.size(epsilon)  # for the library to name
-    if not (isinstance(epsilon, bool) or mismatched):  # from the inputs' units to the network's
+    fits = np.size(epsilon) in (1, len(scale)) or len(scale) == 1  # or the library says why not
+    if fits and not isinstance(epsilon, bool):  # from the inputs' units to the network's
         options["fgsm"] = np.divide(epsilon, scale)
     return options
