@@ -59,6 +59,39 @@ def test_pixels_are_what_a_viewer_shows(tmp_path):
     assert (read_pixels(sorted(tmp_path.iterdir()), (1, 2, 3)) == pixels).all()
 
 
+def save_in_two_classes(folder, pixels, **options):
+    for number in range(12):
+        (folder / "ab"[number % 2]).mkdir(exist_ok=True)
+        Image.fromarray(pixels).save(folder / "ab"[number % 2] / f"{number}.png", **options)
+
+
+@pytest.mark.parametrize("bits", [12, 16])
+def test_deep_images_use_the_whole_range(tmp_path, bits):
+    pixels = np.arange(0, 240, 10, np.uint16).reshape(4, 6)
+    save_in_two_classes(tmp_path, pixels << (bits - 8))
+    splits = read_splits(str(tmp_path))
+    assert (splits.x_train == pixels).all()
+    assert splits.encoder.deep_bits == bits
+    with pytest.raises(ValueError, match="more than the 10 bits"):
+        read_pixels([tmp_path / "a" / "0.png"], (1, 4, 6), 10)
+
+
+def test_an_images_size_is_that_of_the_upright_picture(tmp_path):
+    pixels, turned = np.arange(24, dtype=np.uint8).reshape(4, 6), Image.Exif()
+    turned[0x0112] = 6
+    save_in_two_classes(tmp_path, np.rot90(pixels), exif=turned)
+    np.testing.assert_array_equal(read_splits(str(tmp_path)).x_train[0, 0], pixels)
+
+
+def test_a_huge_image_is_refused_unless_it_decodes_small(tmp_path, monkeypatch):
+    monkeypatch.setattr("sigmahat.data.images.MOST_PIXELS", 10_000)
+    for name in ("big.png", "big.jpg"):
+        Image.new("L", (400, 400)).save(tmp_path / name)
+    read_pixels([tmp_path / "big.jpg"], (1, 8, 8))
+    with pytest.raises(ValueError, match=r"big.png .*160,000 pixels, and the limit is 10,000"):
+        read_pixels([tmp_path / "big.png"], (1, 8, 8))
+
+
 def test_an_npz_of_x_and_y_is_split_and_standardised(tmp_path):
     x = np.random.default_rng(0).normal(50, 9, (200, 3))
     np.savez(tmp_path / "d.npz", X=x, y=x.sum(1))

@@ -18,6 +18,10 @@ class Column:
     categories: list[str] = field(default_factory=list)
     flags_missing: bool = False
     """Whether the network is told that a value was missing, as some were in training."""
+    unit: str = ""
+    """What a number's cells are written with, such as kg."""
+    rare: list[str] = field(default_factory=list)
+    """The labels that training had too seldom to give them an input."""
 
     @property
     def is_input(self) -> bool:
@@ -39,6 +43,8 @@ class Encoder:
     target_scale: Array = field(default_factory=lambda: np.ones(1))
     divisor: float | None = 1.0
     """Pixels are stored as bytes and divided by this for the network. None keeps whole numbers."""
+    deep_bits: int = 16
+    """How many bits of a 16-bit image are in use."""
     columns: list[Column] = field(default_factory=list)
     """A table's columns, less the targets."""
     reading: dict[str, Any] = field(default_factory=dict)

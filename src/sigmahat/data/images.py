@@ -1,5 +1,6 @@
 """A folder of images, with a folder in it for each class."""
 
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from sigmahat.core.storage import Array
 from sigmahat.data.checksums import files_under
 from sigmahat.data.encoder import Encoder
 from sigmahat.data.labels import sorted_labels
-from sigmahat.data.limits import MOST_CLASSES, MOST_IMAGES, require_room
+from sigmahat.data.limits import MOST_CLASSES, MOST_IMAGES, MOST_PIXELS, require_room
 from sigmahat.data.partition import partition
 from sigmahat.data.settings import Settings
 from sigmahat.data.splits import Splits
@@ -22,6 +23,7 @@ from sigmahat.data.splits import Splits
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 LARGEST_KEPT, USUAL_SIDE = 64, 32
 _SAMPLE = 500
+_USUAL_BITS = (8, 10, 12, 14, 16)
 
 
 def list_images(folder: Path) -> tuple[list[str], list[str]]:
@@ -50,7 +52,7 @@ def read_images(folder: Path, settings: Settings, seed: int) -> Splits:
             f"{folder} must have a folder for each class, from 2 to {MOST_CLASSES:,} of them, "
             f"but has {len(names):,}."
         )
-    shape = _common_shape(paths, settings.image_size)
+    shape, deep = _common_form(paths, settings.image_size)
     if settings.test:
         more, more_labels, more_notes = _labelled(Path(settings.test))
         if new := set(more_labels) - set(names):
@@ -61,20 +63,20 @@ def read_images(folder: Path, settings: Settings, seed: int) -> Splits:
     numbers = {name: at for at, name in enumerate(names)}
     classes = np.array([numbers[label] for label in labels])
     rows = partition(len(paths), settings, seed, given_test=given_test, classes=classes)
-    encoder = Encoder(shape, ["class"], names, divisor=255)
-    pixels = read_pixels(paths, shape)
+    bits = _bits_in_use(paths) if deep else 16
+    encoder = Encoder(shape, ["class"], names, divisor=255, deep_bits=bits)
+    pixels = read_pixels(paths, shape, bits)
     return replace(Splits.of(pixels.__getitem__, classes, rows, encoder), notes=notes)
 
 
-def read_pixels(paths: Sequence[Path], shape: Sequence[int]) -> Array:
+def read_pixels(paths: Sequence[Path], shape: Sequence[int], deep_bits: int = 16) -> Array:
     """Bytes [n, channels, height, width]. Other sizes are scaled to fit, without cropping."""
     channels, height, width = shape
     pixels = np.empty((len(paths), channels, height, width), np.uint8)
     with progress_bar("Reading images", len(paths), "images") as progress:
         for at, path in enumerate(paths):
-            with _opened(path) as file:
-                file.draft(None, (2 * max(shape),) * 2)  # a JPEG decodes faster at a smaller size
-                image = _in_bytes(ImageOps.exif_transpose(file))
+            with _opened(path, max(shape)) as file:
+                image = _in_bytes(ImageOps.exif_transpose(file), deep_bits)
                 image = image.convert("L" if channels == 1 else "RGB").resize((width, height))
             pixels[at] = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
             progress.update()
@@ -90,22 +92,43 @@ def _labelled(folder: Path) -> tuple[list[Path], list[str], list[str]]:
     return [folder / name for name in images], [name.split("/")[0] for name in images], notes
 
 
-def _common_shape(paths: list[Path], side: int | None) -> tuple[int, int, int]:
-    sizes, grey = Counter[tuple[int, int]](), True
+def _common_form(paths: list[Path], side: int | None) -> tuple[tuple[int, int, int], bool]:
+    """The shape that all are given, and whether some have more than 8 bits."""
+    sizes, modes = Counter[tuple[int, int]](), set()
     for path in paths[:: max(1, len(paths) // _SAMPLE)]:
-        with _opened(path) as image:
-            sizes[image.size] += 1
-            grey &= Image.getmodebase(image.mode) == "L"
+        with _opened(path, LARGEST_KEPT) as image:
+            kept = max(image.size) <= LARGEST_KEPT  # the others become square, whichever way up
+            sizes[(ImageOps.exif_transpose(image) if kept else image).size] += 1
+            modes.add(image.mode)
     width, height = sizes.most_common(1)[0][0]
     if side or max(width, height) > LARGEST_KEPT:
         width = height = side or USUAL_SIDE
-    return 1 if grey else 3, height, width
+    grey = all(Image.getmodebase(mode) == "L" for mode in modes)
+    return (1 if grey else 3, height, width), any(map(_is_deep, modes))
 
 
-def _in_bytes(image: Image.Image) -> Image.Image:
+def _is_deep(mode: str) -> bool:
+    return mode.startswith("I")
+
+
+def _bits_in_use(paths: list[Path]) -> int:
+    """Scanners store 10, 12 or 14 bits as 16. A few hot pixels don't count."""
+    brightest = 0
+    for path in paths:
+        with _opened(path, LARGEST_KEPT) as image:
+            if _is_deep(image.mode):
+                level = np.quantile(np.asarray(image), 0.999, method="lower")
+                brightest = max(brightest, int(level))
+    return next((bits for bits in _USUAL_BITS if brightest < 2**bits), 16)
+
+
+def _in_bytes(image: Image.Image, deep_bits: int) -> Image.Image:
     """Pillow's own conversion would clip 16-bit pixels, and show what transparency hides."""
-    if image.mode.startswith("I"):
-        return Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if _is_deep(image.mode):
+        levels = np.asarray(image) >> (deep_bits - 8)
+        if deep_bits < 16 and (levels > 255).mean() > 0.1:
+            raise ValueError(f"its pixels use more than the {deep_bits} bits of those in training")
+        return Image.fromarray(levels.clip(0, 255).astype(np.uint8))
     if image.mode == "F":
         raise ValueError("its pixels are floats, whose range is unknown")
     if image.has_transparency_data:
@@ -114,9 +137,15 @@ def _in_bytes(image: Image.Image) -> Image.Image:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(path: Path, side: int) -> Iterator[Image.Image]:
+    """`side` is the most that will be kept of it."""
     try:
-        with Image.open(path) as image:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(path)  # our own limit is lower
+        with image:
+            image.draft(None, (2 * side,) * 2)  # a JPEG decodes faster at a smaller size
+            if (pixels := image.width * image.height) > MOST_PIXELS:
+                raise ValueError(f"it has {pixels:,} pixels, and the limit is {MOST_PIXELS:,}")
             yield image
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise ValueError(

@@ -1,5 +1,7 @@
 """A first look at a user's data: the task that it poses, and an account of what was read."""
 
+import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,17 +9,34 @@ import pandas as pd
 
 from sigmahat.core.storage import Array
 from sigmahat.data.arrays import load_npz
-from sigmahat.data.encoder import Column
+from sigmahat.data.encoder import Column, Encoder
 from sigmahat.data.functions import call_function, split_returned
 from sigmahat.data.limits import MOST_CLASSES
 from sigmahat.data.readers import read_splits
 from sigmahat.data.settings import Settings
 from sigmahat.data.sources import source_kind, source_path
 from sigmahat.data.splits import Splits
+from sigmahat.data.tables.dates import SERIAL_OF_1970
 from sigmahat.data.tables.study import likely_targets, open_table, read_contents
+from sigmahat.data.tables.table import Table, name_words
+from sigmahat.data.tables.targets import na_may_be_a_class
+from sigmahat.data.tables.units import DURATION
+from sigmahat.data.tables.values import Values
 
 _MOST_NUMBERED_CLASSES = 20
-_MOST_LISTED = 60
+_CLASS_WORDS = {
+    "class",
+    "label",
+    "category",
+    "type",
+    "kind",
+    "group",
+    "cluster",
+    "digit",
+    "species",
+}
+_COUNT_WORDS = {"count", "counts", "cnt", "n", "num", "number", "qty", "quantity", "total"}
+_RECENT_DAYS = (10_957, 25_567)  # from 1970 to 2000, and to 2040
 
 
 @dataclass(frozen=True)
@@ -26,6 +45,8 @@ class Survey:
     splits: Splits
     values: pd.DataFrame | None = None
     """A table's inputs, before encoding."""
+    hints: Sequence[str] = ()
+    """How to have the targets read in another way."""
 
     def __str__(self) -> str:
         splits, encoder = self.splits, self.splits.encoder
@@ -41,6 +62,7 @@ class Survey:
         else:
             columns = [(c.name, _describe(c, self.values)) for c in encoder.columns]
             lines += ["Columns:", *_listed(columns), *_stand_ins(self.values)]
+            lines += _possible_dates(encoder.columns, self.values)
         targets = np.concatenate([splits.y_train, splits.y_calibration, splits.y_test])
         if encoder.class_names:
             counts = np.bincount(targets.ravel().astype(int), minlength=splits.classes)
@@ -52,7 +74,7 @@ class Survey:
             own = encoder.in_own_units(targets).T
             figures = (f"mean {_figure(y.mean())}, deviation {y.std():.4g}" for y in own)
             rows = list(zip(encoder.target_names, figures, strict=True))
-        return "\n".join([*lines, *_listed(rows)])
+        return "\n".join([*lines, *_listed(rows), *self.hints])
 
 
 def survey(source: str, settings: Settings, likelihood: str | None = None) -> Survey:
@@ -61,13 +83,14 @@ def survey(source: str, settings: Settings, likelihood: str | None = None) -> Su
     if kind == "table":
         table = open_table(path, settings)
         if not settings.target:
-            names = ", ".join(list(table.cells)[:_MOST_LISTED])
+            names = ", ".join(table.cells)
             raise ValueError(f"Name the column to predict with --target. {path} has: {names}.")
-        likelihood = likelihood or _likelihood_of(likely_targets(table, settings))
+        likelihood, hints = (likelihood, []) if likelihood else _task_of(table, settings)
         contents = read_contents(table, likelihood, settings)
         rows = contents.partition(settings, 0)
         splits = contents.split(rows, likelihood, settings.standardise is not False)
-        return Survey(likelihood, splits, contents.values)
+        hints += _target_hints(table, settings, contents.encoder)
+        return Survey(likelihood, splits, contents.values, hints)
     if kind in ("function", "npz"):
         arrays = call_function(source, 0) if kind == "function" else load_npz(path)
         targets = arrays.get("y_train", arrays.get("y", np.zeros(1)))
@@ -76,6 +99,44 @@ def survey(source: str, settings: Settings, likelihood: str | None = None) -> Su
             return Survey(likelihood, split_returned(arrays, source, likelihood, settings, 0))
     likelihood = likelihood or "categorical"
     return Survey(likelihood, read_splits(source, likelihood, settings))
+
+
+def _task_of(table: Table, settings: Settings) -> tuple[str, list[str]]:
+    """The likelihood, and a hint where a few whole numbers could be classes or a count."""
+    targets = likely_targets(table, settings)
+    likelihood = _likelihood_of(targets)
+    if likelihood != "categorical" or targets.dtype.kind != "f":
+        return likelihood, []
+    name = table.require(settings.target[0])
+    rows = np.unique(targets[np.isfinite(targets)], return_counts=True)[1]
+    if len(rows) == 2:
+        return likelihood, []
+    words = set(name_words(name))
+    if not words & _CLASS_WORDS and (words & _COUNT_WORDS or _thin_out(rows)):
+        hint = "is read as a count. For classes, start again with --likelihood categorical."
+        return "heteroscedastic", [f"{name} {hint}"]
+    hint = "is read as classes. For a count, start again with --likelihood heteroscedastic."
+    return likelihood, [f"{name} {hint}"]
+
+
+def _thin_out(rows: Array) -> bool:
+    """Whether values grow rarer, but for chance, on both sides of the commonest, as counts do."""
+    peak = int(rows.argmax())
+    rises = np.diff(rows) * np.where(np.arange(len(rows) - 1) < peak, -1, 1)
+    steady = (rises <= 2.5 * np.sqrt(rows[1:] + rows[:-1])).all()
+    return bool(len(rows) >= 5 and steady and rows[-1] <= rows[peak] / 4)
+
+
+def _target_hints(table: Table, settings: Settings, encoder: Encoder) -> list[str]:
+    values, names = Values(settings), encoder.target_names
+    if not encoder.class_names:
+        units = {name: values.unit(table, name) for name in names}
+        return [f"{name} is predicted in {_spelled(u)}." for name, u in units.items() if u]
+    if "NA" in encoder.class_names:
+        return ["If NA means missing, start again with --missing NA."]
+    if na_may_be_a_class(table, names[0], values).any():
+        return [f"If NA is a class, start again with --categorical {shlex.quote(names[0])}."]
+    return []
 
 
 def _likelihood_of(targets: Array) -> str:
@@ -107,7 +168,23 @@ def _describe(column: Column, table: pd.DataFrame) -> str:
         spelling = "%Y-%m-%d" if column.kind == "date" else "%H:%M"
         ends = pd.to_datetime([round(low * 86400), round(high * 86400)], unit="s")
         return f"{column.kind}, {' to '.join(ends.strftime(spelling))}{gaps}"
-    return f"number, {_figure(low)} to {_figure(high)}{gaps}"
+    unit = f" {_spelled(column.unit)}" if column.unit else ""
+    return f"number, {_figure(low)} to {_figure(high)}{unit}{gaps}"
+
+
+def _spelled(unit: str) -> str:
+    return "seconds" if unit == DURATION else unit
+
+
+def _possible_dates(columns: Sequence[Column], table: pd.DataFrame) -> list[str]:
+    """Numbers that a spreadsheet would show as recent dates, though no name says so."""
+    plain = (column.name for column in columns if column.kind == "number" and not column.unit)
+    return [
+        f"If {name} holds dates as a spreadsheet counts them, add the word date to its name."
+        for name in plain
+        if _RECENT_DAYS[0] < table[name].min() - SERIAL_OF_1970
+        and table[name].max() - SERIAL_OF_1970 < _RECENT_DAYS[1]
+    ]
 
 
 def _stand_ins(table: pd.DataFrame) -> list[str]:
@@ -125,8 +202,5 @@ def _figure(value: float) -> str:
 
 
 def _listed(rows: list[tuple[str, str]]) -> list[str]:
-    """Of a long list, the start and the columns that are left out."""
-    shown = [row for at, row in enumerate(rows) if at < _MOST_LISTED or "not an input" in row[1]]
-    width = min(40, max(len(name) for name, _ in shown))
-    more = [f"  and {len(rows) - len(shown):,} more"] if len(shown) < len(rows) else []
-    return [*(f"  {name:<{width}}  {text}" for name, text in shown), *more]
+    width = min(40, max(len(name) for name, _ in rows))
+    return [f"  {name:<{width}}  {text}" for name, text in rows]

@@ -21,6 +21,7 @@ from sigmahat.data.tables.table import Table
 from sigmahat.data.tables.values import Values
 
 _PART_VALUES = 2_000_000
+_VALUES_PER_OUTPUT = 8  # its mean, spreads and bounds, and their copies on the way to a file
 
 
 class Batch(NamedTuple):
@@ -38,10 +39,14 @@ class Inputs:
     def __init__(self, encoder: Encoder, **reading: Any) -> None:
         self._encoder, self._counts = encoder, Counter[str]()
         missing = [*encoder.reading.get("missing", ()), *reading.get("missing", ())]
-        self._settings = replace(Settings(**reading), missing=missing)
-        self._values = Values(self._settings, encoder.reading.get("dates"))
+        dropped = [column.name for column in encoder.columns if column.kind == "dropped"]
+        drop = [*dropped, *reading.get("drop", ())]
+        self._settings = replace(Settings(**reading), missing=missing, drop=drop)
+        edition = encoder.reading.get("edition", 1)
+        self._values = Values(self._settings, encoder.reading.get("dates"), edition)
         self._columns = [column for column in encoder.columns if column.is_input]
-        self._step = max(1, _PART_VALUES // int(np.prod(encoder.input_shape)))
+        outputs = _VALUES_PER_OUTPUT * max(len(encoder.class_names), len(encoder.target_names))
+        self._step = max(1, _PART_VALUES // max(int(np.prod(encoder.input_shape)), outputs))
         self._examples: dict[str, str] = {}
 
     @property
@@ -75,7 +80,9 @@ class Inputs:
         if not takes_images(self._encoder):
             raise self._wrong_kind("images")
         for at in range(0, len(files), self._step):
-            pixels = images.read_pixels(files[at : at + self._step], self._encoder.input_shape)
+            pixels = images.read_pixels(
+                files[at : at + self._step], self._encoder.input_shape, self._encoder.deep_bits
+            )
             copied = pd.DataFrame({"file": names[at : at + self._step]} if names else {})
             yield Batch(self._encoder.inputs(pixels), copied)
 
@@ -94,11 +101,12 @@ class Inputs:
     def of_table(self, table: Table) -> Iterator[Batch]:
         if not self._columns:
             raise self._wrong_kind("a table")
-        self._count("Lines of one cell left out", [f"line {line}" for line in table.skipped])
+        for reason, lines in table.left_out.items():
+            self._count(f"Rows {reason} left out", [f"{table.unit} {line}" for line in lines])
         found = {c.name: self._require(table, c.name) for c in self._columns}
-        values = pd.DataFrame(
-            {c.name: self._values.read(table, found[c.name], c.kind) for c in self._columns}
-        )
+        values = self._values.read_inputs(table, {found[c.name]: c for c in self._columns})
+        errors = self._values.errors(table, list(found.values()))
+        self._count("Spreadsheet errors read as missing", [f"{table.unit} {n}" for n in errors])
         notes = pd.Series("", values.index)
         for column in self._columns:
             cells, gaps = table.cells[found[column.name]], values[column.name].isna()
@@ -108,10 +116,11 @@ class Inputs:
                 self._count(f"Rows without {column.name!r}, which training always had", places)
             if column.kind == "category":
                 new = ~gaps & ~values[column.name].isin(column.categories)
-                notes[new] += f"; unseen {column.name}"
-                self._count(
-                    f"Rows with an unseen category of {column.name!r}", cells[new].map(repr)
-                )
+                rare = new & values[column.name].isin(column.rare)
+                for word, rows in (("unseen", new & ~rare), ("rare", rare)):
+                    notes[rows] += f"; {word} {column.name}"
+                    what = f"Rows with {'a' if word == 'rare' else 'an'} {word} category"
+                    self._count(f"{what} of {column.name!r}", cells[rows].map(repr))
         copied, notes = table.cells[self._copied(table)], notes.str.removeprefix("; ").to_numpy()
         for part in (slice(at, at + self._step) for at in range(0, len(values), self._step)):
             inputs = self._encoder.inputs(feature_matrix(self._columns, values.iloc[part]))

@@ -1,18 +1,24 @@
 """Write predictions to a text, Excel or Parquet file, a part at a time."""
 
+import io
+import traceback
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 import xlsxwriter
+from xlsxwriter.exceptions import FileCreateError
 
 from sigmahat.core.choices import require_choice
 from sigmahat.core.storage import atomic
 
-SHEET_ROWS, SHEET_COLUMNS = 1_048_576, 16_384
+SHEET_ROWS, SHEET_COLUMNS, CELL_CHARACTERS = 1_048_576, 16_384, 32_767
 _FORMULA = r"^([=@\t\r]|[-+].*[^\d.,])"
 
 
@@ -39,18 +45,59 @@ def _defused(values: pd.Series) -> pd.Series:
 
 
 def _workbook(path: Path, parts: Iterable[pd.DataFrame]) -> None:
-    options = {"constant_memory": True, "strings_to_formulas": False, "strings_to_urls": False}
-    with xlsxwriter.Workbook(path, options | {"nan_inf_to_errors": True}) as book:
-        sheet, row = book.add_worksheet("predictions"), 0
-        # Without this, text in the form {=…} would still become a formula.
-        sheet.add_write_handler(str, lambda sheet, *cell: sheet.write_string(*cell))
-        for part in parts:
-            if row + len(part) >= SHEET_ROWS or part.shape[1] > SHEET_COLUMNS:
-                raise ValueError("The predictions do not fit on a sheet. Write .csv or .parquet.")
-            if not row:
-                sheet.write_row(0, 0, part.columns)
-            for values in part.itertuples(index=False):
-                sheet.write_row(row := row + 1, 0, values)
+    options = {"constant_memory": True, "nan_inf_to_errors": True}
+    # The rows wait on the output's disk, so that is the one which a message calls full.
+    with TemporaryDirectory(prefix=path.name, dir=path.parent) as rows, _Patient(path, "w") as file:
+        book = xlsxwriter.Workbook(file, options | {"tmpdir": rows})
+        sheet = book.add_worksheet("predictions")
+        try:
+            _fill(sheet, parts)
+            book.close()
+        except FileCreateError as error:
+            traceback.clear_frames(error.args[0].__traceback__)  # closes its archive while it can
+            raise error.args[0] from None
+        finally:
+            with suppress(OSError):
+                sheet.row_data_fh.close()
+    if file.error:
+        raise file.error
+
+
+def _fill(sheet: Any, parts: Iterable[pd.DataFrame]) -> None:
+    sheet.add_write_handler(str, _write_text)
+    row = 0
+    for part in parts:
+        if row + len(part) >= SHEET_ROWS or part.shape[1] > SHEET_COLUMNS:
+            raise ValueError("The predictions do not fit on a sheet. Write .csv or .parquet.")
+        if not row:
+            sheet.write_row(0, 0, part.columns)
+        for values in part.itertuples(index=False):
+            sheet.write_row(row := row + 1, 0, values)
+
+
+def _write_text(sheet: Any, row: int, column: int, text: str, *style: Any) -> int:
+    """As it is, and never as a formula or a link."""
+    if len(text) > CELL_CHARACTERS:
+        raise ValueError(
+            f"Row {row:,} has a text of {len(text):,} characters ({text[:20]!r}…), and a sheet's "
+            f"cell holds {CELL_CHARACTERS:,}. Write .csv or .parquet."
+        )
+    return sheet.write_string(row, column, text, *style)
+
+
+class _Patient(io.FileIO):
+    """Keeps an error for later. XlsxWriter would leave its archive open, to fail again at exit."""
+
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data)
+        try:
+            while rest and not self.error:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.error = error
+        return len(data)
 
 
 def _parquet(path: Path, parts: Iterable[pd.DataFrame]) -> None:

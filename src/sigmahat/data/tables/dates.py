@@ -4,15 +4,23 @@ import pandas as pd
 
 from sigmahat.data.tables.table import Table
 
-_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _CLOCK = r"\d{1,2}:\d{2}(:\d{2}(\.\d+)?)?( ?[ap]m)?|\d{1,2}\.\d{2}\.\d{2}"
 _YEAR_LAST = r"^(\d{1,2})([-/.])(\d{1,2})[-/.](\d{4}|\d{2})\b"
 _DATE = (
     rf"(\d{{4}}[-/.]\d{{1,2}}[-/.]\d{{1,2}}|\d{{1,2}}[-/.]\d{{1,2}}[-/.](\d{{4}}|\d{{2}})"
-    rf"|(\w+, )?(\d{{1,2}}(st|nd|rd|th|\.)?[- ]{_MONTH}\.?|{_MONTH}\.? \d{{1,2}}(st|nd|rd|th)?)"
-    rf",?[- ](\d{{4}}|\d{{2}})|{_MONTH} \d{{4}}|(19|20)\d{{2}}-(0[1-9]|1[0-2]))"
+    rf"|(\w+, )?(\d{{1,2}}(st|nd|rd|th|\.)?[- ]{MONTH}\.?|{MONTH}\.? \d{{1,2}}(st|nd|rd|th)?)"
+    rf",?[- ](\d{{4}}|\d{{2}})|{MONTH} \d{{4}}|(19|20)\d{{2}}-(0[1-9]|1[0-2]))"
     rf"((t|,? )({_CLOCK}) ?(z|utc|[-+]\d{{2}}:?(\d{{2}})?)?)?"
 )
+_SERIAL = r"[1-7]\d{4}([.,]\d+)?"  # days as a spreadsheet counts them, from 1927 to 2119
+_COMPACT = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
+SERIAL_OF_1970 = 25_569
+
+
+def looks_like_numbered_date(texts: pd.Series) -> pd.Series:
+    """45292 or 20240101, which only the column's name or its other rows tell from a number."""
+    return texts.str.fullmatch(f"{_SERIAL}|{_COMPACT}")
 
 
 def looks_like_date(texts: pd.Series) -> pd.Series:
@@ -40,7 +48,12 @@ def date_order(texts: pd.Series) -> str | None:
 
 def read_dates(table: Table, column: str, texts: pd.Series, order: str | None) -> pd.Series:
     """Days since 1970."""
-    if (wrong := ~looks_like_date(texts)).any():
+    if (serial := texts.str.fullmatch(_SERIAL)).any():
+        days = texts[serial].str.replace(",", ".").astype(float) - SERIAL_OF_1970
+        if not serial.all():
+            days = pd.concat([days, read_dates(table, column, texts[~serial], order)])
+        return days.reindex(texts.index)
+    if (wrong := ~texts.str.lower().str.fullmatch(f"{_DATE}|{_COMPACT}")).any():
         raise _not_a("date", table, column, wrong)
     if (year_last := texts.str.match(_YEAR_LAST)).any():
         if order is None:

@@ -53,6 +53,7 @@ def _fitted(column: Column, values: pd.Series) -> Column:
     if column.kind == "category":
         counts = values.value_counts().sort_index().sort_values(ascending=False, kind="stable")
         varies, categories = len(counts) > 1, sorted(counts.index[:MOST_CATEGORIES])
+        column = replace(column, rare=sorted(counts.index[MOST_CATEGORIES:]))
     else:
         varies, categories = np.isfinite(moments(values.to_numpy()[:, None])[1][0]), []
     if not varies and not (gaps and values.notna().any()):

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice, tee
 
 from sigmahat.data.limits import MOST_COLUMNS
@@ -12,11 +12,13 @@ from sigmahat.data.tables.table import name_key
 Row = tuple[int, list[str]]
 """A line number and its cells."""
 
+HEAD_ROWS = 200
 SEPARATORS = ("\t", ";", "|", ",", " ")  # a comma late, as it also stands inside numbers
 _SPELLED = {"tab": "\t", "\\t": "\t", "whitespace": " ", "space": " "}
 _QUOTED = re.compile(r'"([^"]*)"')
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?([eE][-+]?\d+)?")
 _VALUE = re.compile(r"[-+−]?[.,]?\d[\d.,:/ T-]*([eE][-+]?\d+)?")
+_UNIT = re.compile(r"[(\[].*[)\]]|\D*(\d\D*|10+\D+)?")
 
 
 def split_lines(lines: Iterable[str], separator: str, origin: str) -> Iterator[Row]:
@@ -69,6 +71,11 @@ def _even_rows(lines: list[str], separator: str) -> list[list[str]]:
     return [row for row in rows if len(row) == width > 1]
 
 
+def filled_rows(rows: Iterator[Row]) -> list[Row]:
+    """The first few that are not empty."""
+    return list(islice((row for row in rows if "".join(row[1]).strip()), HEAD_ROWS))
+
+
 def find_header(
     rows: list[Row], wanted: Sequence[str], given: int | None, origin: str
 ) -> tuple[list[str], int]:
@@ -96,6 +103,25 @@ def naming_row(rows: list[Row], wanted: Sequence[str]) -> int | None:
     hits = [(len(keys & set(map(name_key, cells))), _filled(cells)) for _, cells in rows[:50]]
     hits = [(found, filled) if found and filled >= least else (0, 0) for found, filled in hits]
     return hits.index(max(hits)) if hits and max(hits)[0] else None
+
+
+def starts_with_units(rows: list[Row], missing: Collection[str]) -> bool:
+    """Whether the first row has no value, and words above the numbers of the rest.
+
+    One such word may be a slip in a real row, so it takes two, or brackets.
+    """
+    words = []
+    for at, cell in enumerate(cell.strip() for cell in rows[0][1]):
+        if cell.lower() in missing or cell == "-":
+            continue
+        if _VALUE.fullmatch(cell) or not _UNIT.fullmatch(cell):
+            return False
+        column = [row[at].strip() for _, row in rows[1:] if at < len(row) and row[at].strip()]
+        if cell in column:
+            return False
+        if 2 * sum(bool(re.match(r"\W{0,2}\d", each)) for each in column) > len(column):
+            words.append(cell)
+    return len(words) > 1 or any(word[0] in "([" for word in words)
 
 
 def _filled(cells: list[str]) -> int:

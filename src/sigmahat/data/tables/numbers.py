@@ -56,11 +56,13 @@ def read_numbers(table: Table, column: str, texts: pd.Series, usual: str | None)
 
 
 def _not_a_number(table: Table, column: str, wrong: pd.Series) -> ValueError:
+    only_first = wrong.sum() == 1 and wrong.idxmax() == table.cells.index[0]
+    units = " If that row holds the columns' units, delete it." if only_first else ""
     return table.fault(
         column,
         wrong,
         "is not a number like the rest. Correct it, list it under missing if it means that, or "
-        "list the column under categorical or identifier.",
+        f"list the column under categorical or identifier.{units}",
     )
 
 

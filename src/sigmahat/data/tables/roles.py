@@ -8,11 +8,15 @@ import pandas as pd
 
 from sigmahat.data.encoder import Column
 from sigmahat.data.settings import Settings
-from sigmahat.data.tables.table import Table
+from sigmahat.data.tables.table import Table, name_words
 from sigmahat.data.tables.values import Values
 
 _AXES = ("x", "t", "time", "step", "hour", "day", "week", "month", "year", "age")
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|index)([\W_]|$)|^unnamed: )|[a-z]I[dD]$")
+_POSTCODE = re.compile(r"\b(zip|zip ?code|post ?code|postal ?code|pin ?code|plz|fips)$")
+_CODE = re.compile(r"(?<!\bof )\b(id|code|sku)$")
+_SERIAL_NUMBER = re.compile(r".\b(no|nr|num|number)$")
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
 
 def assign_roles(
@@ -24,7 +28,7 @@ def assign_roles(
         ("category", settings.categorical),
         ("number", settings.numeric),
         ("identifier", settings.identifier),
-        ("dropped", [name for name in settings.drop if table.separator or table.find(name)]),
+        ("dropped", settings.drop),
     ):
         for name in map(table.require, names):
             if stated.setdefault(name, kind) != kind:
@@ -37,17 +41,24 @@ def assign_roles(
         for name in others
         if name in stated or (table.cells[name] != "").any() or not name.isdigit()
     ]
+    kinds = {n: stated.get(n) or _inferred_kind(table, n, values, len(kept) == 1) for n in kept}
     return [
-        Column(name, stated.get(name) or _inferred_kind(table, name, values, len(kept) == 1))
-        for name in kept
+        Column(name, kind, unit=values.unit(table, name) if kind == "number" else "")
+        for name, kind in kinds.items()
     ]
 
 
 def _inferred_kind(table: Table, name: str, values: Values, alone: bool) -> str:
+    if _PANDAS_INDEX.fullmatch(name):
+        return "identifier"
     kind = values.kind(table, name)
-    if kind in ("date", "time") or alone:
+    if kind in ("date", "time"):
         return kind
     texts = values.present(table, name)
+    if kind == "number" and _are_codes(name, texts):
+        kind = "category"
+    if alone:
+        return kind
     if kind == "category" or _ID_NAME.search(name):
         distinct = texts.nunique()
         mostly_distinct = distinct > len(texts) / 2 and (
@@ -62,6 +73,18 @@ def _inferred_kind(table: Table, name: str, values: Values, alone: bool) -> str:
         if kind == "number" and name.lower() not in _AXES and _counts_rows(texts)
         else kind
     )
+
+
+def _are_codes(name: str, texts: pd.Series) -> bool:
+    """Whether digits name things, and measure nothing."""
+    words = " ".join(name_words(name))
+    if _POSTCODE.search(words):
+        return True
+    if words in _AXES or not all(t.str.fullmatch(r"\d+(\.0)?").all() for t in (texts[:20], texts)):
+        return False
+    if _CODE.search(words) or texts.str.fullmatch(r"0\d{2,}").any():
+        return True
+    return bool(_SERIAL_NUMBER.search(words)) and texts.is_unique and texts.str.len().nunique() == 1
 
 
 def _counts_rows(texts: pd.Series) -> bool:

@@ -14,11 +14,11 @@ from sigmahat.data.partition import partition
 from sigmahat.data.settings import Settings
 from sigmahat.data.splits import Splits
 from sigmahat.data.tables.features import feature_matrix, fit_features
-from sigmahat.data.tables.files import size_in_memory, table_parts
+from sigmahat.data.tables.files import table_parts
 from sigmahat.data.tables.roles import assign_roles
-from sigmahat.data.tables.table import Table
+from sigmahat.data.tables.table import ONE_CELL, CellError, Table
 from sigmahat.data.tables.targets import encode_targets, read_target
-from sigmahat.data.tables.values import Values
+from sigmahat.data.tables.values import EDITION, Values
 
 _SUMMARY = r"(grand )?totals?:?|sum:?|mean:?|average:?"
 
@@ -63,8 +63,7 @@ class Contents:
 
 
 def open_table(path: Path, settings: Settings) -> Table:
-    require_room(f"Reading {path}", size_in_memory(path))
-    return Table.joined(table_parts(path, settings, settings.target))
+    return Table.joined(table_parts(path, settings, settings.target, held=True))
 
 
 def split_table(table: Table, likelihood: str, settings: Settings, seed: int) -> Splits:
@@ -80,7 +79,12 @@ def likely_targets(table: Table, settings: Settings) -> Array:
     kinds = {name: values.kind(table, name) for name in names}
     if set(kinds.values()) != {"number"} or not kinds.keys().isdisjoint(stated):
         return table.cells[list(kinds)].to_numpy()
-    return np.column_stack([values.read(table, name, "number") for name in kinds])
+    try:
+        return np.column_stack(
+            [values.read(table, n, "number", values.unit(table, n)) for n in kinds]
+        )
+    except CellError:  # reading the contents names it, together with those of other columns
+        return np.full((1, 1), np.nan)
 
 
 def read_contents(table: Table, likelihood: str, settings: Settings) -> Contents:
@@ -93,9 +97,13 @@ def read_contents(table: Table, likelihood: str, settings: Settings) -> Contents
     targets, order = [], None
     for each in tables:
         values, each = Values(settings, order), _without_remarks(each, notes)
-        read = {
-            n: read_target(each, each.require(n), likelihood, n in stated, values) for n in names
-        }
+        read, faults = {}, []
+        for name, found in zip(names, map(each.require, names), strict=True):
+            try:
+                read[name] = read_target(each, found, likelihood, name in stated, values)
+            except CellError as fault:
+                read[name] = each.cells[found]
+                faults.append(fault)
         known = (target := pd.DataFrame(read)).notna().all(axis=1)
         _note(notes, each, "without a target", target.index[~known].tolist())
         if not known.any():
@@ -105,9 +113,12 @@ def read_contents(table: Table, likelihood: str, settings: Settings) -> Contents
             columns = assign_roles(each, names, settings, values)
             groups = _groups(each, settings.group, values) if settings.group else None
             times = _times(each, settings.time, values) if settings.time else None
-        inputs = (column for column in columns if column.is_input)
-        read = {c.name: values.read(each, each.require(c.name), c.kind) for c in inputs}
-        frames.append(pd.DataFrame(read, each.cells.index))
+        inputs = {each.require(column.name): column for column in columns if column.is_input}
+        frames.append(values.read_inputs(each, inputs, faults))
+        if errors := values.errors(each, list(inputs)):
+            notes.append(
+                f"Read {_counted(each, 'cell', 'with a spreadsheet error as missing', errors)}"
+            )
         targets.append(target[known])
         order = order or values.date_order
     encoded, class_names = encode_targets(pd.concat(targets, ignore_index=True), likelihood)
@@ -118,7 +129,7 @@ def read_contents(table: Table, likelihood: str, settings: Settings) -> Contents
         target_mean=np.zeros(len(names)),
         target_scale=np.ones(len(names)),
         columns=columns,
-        reading={"missing": list(settings.missing), "dates": order},
+        reading={"missing": list(settings.missing), "dates": order, "edition": EDITION},
     )
     rows = pd.concat(frames, ignore_index=True)
     return Contents(rows, encoded, encoder, len(rows) - len(frames[0]), notes, groups, times)
@@ -128,7 +139,9 @@ def _without_remarks(table: Table, notes: list[str]) -> Table:
     """Leave out lines of one cell, such as a footnote, and a closing row of totals."""
     cells = table.cells
     remark = ((cells != "").sum(axis=1) == 1) & (cells.iloc[:, 0] != "") & (cells.shape[1] > 2)
-    _note(notes, table, "with one cell", sorted([*table.skipped, *cells.index[remark]]))
+    remarks = sorted([*table.left_out.get(ONE_CELL, ()), *cells.index[remark]])
+    for reason, lines in (table.left_out | {ONE_CELL: remarks}).items():
+        _note(notes, table, reason, lines)
     cells = cells[~remark]
     last = cells.tail(1).stack().str.lower()
     for _, name in last.index[last.str.fullmatch(_SUMMARY)][:1]:
@@ -140,12 +153,13 @@ def _without_remarks(table: Table, notes: list[str]) -> Table:
 
 def _note(notes: list[str], table: Table, which: str, lines: list[int]) -> None:
     if lines:
-        shown = ", ".join(map(str, lines[:5])) + (", …" if len(lines) > 5 else "")
-        s = "s" if len(lines) > 1 else ""
-        place = f"{table.unit}{s} {shown}"
-        notes.append(
-            f"Left out {len(lines):,} row{s} {which} ({Path(table.origin).name}, {place})."
-        )
+        notes.append(f"Left out {_counted(table, 'row', which, lines)}")
+
+
+def _counted(table: Table, noun: str, which: str, lines: list[int]) -> str:
+    shown = ", ".join(map(str, lines[:5])) + (", …" if len(lines) > 5 else "")
+    s = "s" if len(lines) > 1 else ""
+    return f"{len(lines):,} {noun}{s} {which} ({Path(table.origin).name}, {table.unit}{s} {shown})."
 
 
 def _groups(table: Table, name: str, values: Values) -> Array:
@@ -159,7 +173,8 @@ def _times(table: Table, name: str, values: Values) -> Array:
 
 
 def _complete(table: Table, name: str, kind: str, values: Values) -> pd.Series:
-    column = values.read(table, name := table.require(name), kind)
+    name = table.require(name)
+    column = values.read(table, name, kind, values.unit(table, name) if kind == "number" else "")
     if column.isna().any():
         raise table.fault(name, column.isna(), "is missing, and the split needs it. Fill it in.")
     return column

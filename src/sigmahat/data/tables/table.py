@@ -1,5 +1,6 @@
 """A table's cells as text, each with its place in the file for messages."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -7,6 +8,32 @@ from functools import cached_property
 import pandas as pd
 
 from sigmahat.core.choices import unknown
+
+EMPTY, ONE_CELL, UNITS = "of empty cells", "with one cell", "of units"
+"""Why a row is left out."""
+
+
+class CellError(ValueError):
+    """Cells of one column that can't be read."""
+
+    def __init__(self, origin: str, place: str, problem: str) -> None:
+        super().__init__(origin, place, problem)
+        self.origin, self.place, self.problem = origin, place, problem
+
+    def __str__(self) -> str:
+        return f"{self.origin}, {self.place} {self.problem}"
+
+
+def raise_together(faults: Iterable[CellError]) -> None:
+    """So that a file is mended in one go. Each remedy is given once."""
+    alike: dict[str, list[CellError]] = {}
+    for fault in faults:
+        alike.setdefault(fault.problem, []).append(fault)
+    lines = []
+    for first, *rest in alike.values():
+        lines += [str(first), *(f"  The same holds for {fault.place}." for fault in rest)]
+    if lines:
+        raise ValueError("\n".join(lines))
 
 
 @dataclass(frozen=True)
@@ -17,14 +44,20 @@ class Table:
     unit: str = "line"
     separator: str | None = None
     """None where the file stores numbers as numbers."""
-    skipped: list[int] = field(default_factory=list)
-    """Lines that held a remark in place of a row."""
+    left_out: dict[str, list[int]] = field(default_factory=dict)
+    """The lines that are no rows of the table, by what they hold instead."""
+    ticks: dict[str, str] = field(default_factory=dict)
+    """For each column that the file stores as a duration, the unit that its cells count."""
 
     @classmethod
     def joined(cls, parts: Iterable["Table"]) -> "Table":
         parts = list(parts)
         cells = pd.concat([part.cells for part in parts])
-        return replace(parts[0], cells=cells, skipped=[n for part in parts for n in part.skipped])
+        left_out: dict[str, list[int]] = {}
+        for part in parts:
+            for reason, lines in part.left_out.items():
+                left_out.setdefault(reason, []).extend(lines)
+        return replace(parts[0], cells=cells, left_out=left_out)
 
     def find(self, name: str) -> str | None:
         """The column as this table spells it. -1 is the last."""
@@ -46,14 +79,18 @@ class Table:
             raise ValueError(f"{self.origin}: {unknown('column', name, list(self.cells)[:200])}")
         return found
 
-    def fault(self, column: str, wrong: pd.Series, problem: str) -> ValueError:
+    def fault(self, column: str, wrong: pd.Series, problem: str) -> CellError:
         """An error about the first cell that is `wrong`."""
         line, count = wrong.idxmax(), int(wrong.sum())
         more = f" (and {count - 1:,} more)" if count > 1 else ""
         value = self.cells.at[line, column][:80]
-        return ValueError(
-            f"{self.origin}, {self.unit} {line}, column {column!r}: {value!r}{more} {problem}"
-        )
+        place = f"{self.unit} {line}, column {column!r}: {value!r}{more}"
+        return CellError(self.origin, place, problem)
+
+
+def name_words(name: str) -> list[str]:
+    """Those of `zipCode`, `zip_code` and `ZIP code 2` are the same."""
+    return re.findall(r"[^\W\d_]+", re.sub(r"([a-z])([A-Z])", r"\1 \2", name).casefold())
 
 
 def name_key(name: str) -> str:

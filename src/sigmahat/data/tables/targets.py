@@ -7,6 +7,7 @@ from sigmahat.core.choices import FOR_CLASSES
 from sigmahat.core.storage import Array
 from sigmahat.data.labels import sorted_labels
 from sigmahat.data.limits import MOST_CLASSES
+from sigmahat.data.tables.numbers import plain_numbers
 from sigmahat.data.tables.table import Table
 from sigmahat.data.tables.values import Values, label_keys
 
@@ -18,8 +19,9 @@ def read_target(
 ) -> pd.Series:
     """Numbers, or labels as they are spelled. `stated` means that it is listed as categorical."""
     kind = "category" if stated else values.kind(table, name)
-    if kind == "number":
-        numbers = values.read(table, name, kind)
+    unit = values.unit(table, name) if kind == "number" else ""
+    if kind == "number" and not (unit and likelihood in FOR_CLASSES):
+        numbers = values.read(table, name, kind, unit)
         if likelihood == "categorical" and (fractions := numbers % 1 > 0).any():
             raise table.fault(
                 name, fractions, "is no class. For a quantity, set likelihood to heteroscedastic."
@@ -33,7 +35,25 @@ def read_target(
             f"{table.origin}: the target {name!r} does not hold numbers. For class labels, set "
             "likelihood to categorical."
         )
-    return values.present(table, name).reindex(table.cells.index)
+    labels = values.present(table, name)
+    if (spelled_na := na_may_be_a_class(table, name, values)).any():
+        if stated:
+            return labels.reindex(table.cells.index).mask(spelled_na, table.cells[name])
+        if labels.str.fullmatch("[A-Z]{2,4}|[A-Z][a-z]").any():  # such as EU, or Mg
+            raise table.fault(
+                name,
+                spelled_na,
+                "may be a class or a missing value. List the column under categorical to keep it "
+                "as a class, or list NA under missing to leave these rows out.",
+            )
+    return labels.reindex(table.cells.index)
+
+
+def na_may_be_a_class(table: Table, name: str, values: Values) -> pd.Series:
+    """The rows with NA among names, where it could be North America or sodium."""
+    labels = values.present(table, name).drop_duplicates()
+    are_names = not are_yes_or_no(labels) and plain_numbers(labels) is None
+    return table.cells[name].isin(["NA", "Na"]) & (are_names and "na" not in values.listed_missing)
 
 
 def encode_targets(targets: pd.DataFrame, likelihood: str) -> tuple[Array, list[str]]:
