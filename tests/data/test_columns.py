@@ -136,7 +136,7 @@ def test_spreadsheet_errors_are_missing_and_counted_in_any_format(look, tmp_path
         assert found.splits.notes[0].startswith("Read 1 cell with a spreadsheet error as missing")
 
 
-@pytest.mark.parametrize("units", ["m2,EUR", "[kg/m3],", "-,(1000 USD)"])
+@pytest.mark.parametrize("units", ["m2,EUR", "[kg/m3],", ",(1000 USD)", "-,$"])
 def test_a_row_of_units_is_left_out_and_counted(look, units):
     found = look(BASE.to_csv(index=False).replace("\n", f"\n{units}\n", 1))
     assert found.splits.notes == ["Left out 1 row of units (t.csv, line 2)."]

@@ -112,7 +112,7 @@ def starts_with_units(rows: list[Row], missing: Collection[str]) -> bool:
     """
     words = []
     for at, cell in enumerate(cell.strip() for cell in rows[0][1]):
-        if cell.lower() in missing or cell == "-":
+        if cell.lower() in missing:
             continue
         if _VALUE.fullmatch(cell) or not _UNIT.fullmatch(cell):
             return False
@@ -121,7 +121,7 @@ def starts_with_units(rows: list[Row], missing: Collection[str]) -> bool:
             return False
         if 2 * sum(bool(re.match(r"\W{0,2}\d", each)) for each in column) > len(column):
             words.append(cell)
-    return len(words) > 1 or any(word[0] in "([" for word in words)
+    return (len(words) > 1 and set(words) != {"-"}) or any(word[0] in "([" for word in words)
 
 
 def _filled(cells: list[str]) -> int:

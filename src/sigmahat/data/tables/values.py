@@ -44,9 +44,17 @@ class Values:
         return self._dates or self._usual_dates
 
     def present(self, table: Table, column: str) -> pd.Series:
-        texts = table.cells[column]
+        return self._present(table.cells[column])
+
+    def _present(self, texts: pd.Series) -> pd.Series:
         absent = pc.is_in(pc.utf8_lower(pa.array(texts)), self._missing_texts)
         return texts[~np.asarray(absent)] if pc.any(absent).as_py() else texts
+
+    def _sample(self, table: Table, column: str) -> pd.Series:
+        """Of the values that are present, which only a column with gaps is searched for."""
+        sample = _thinned(table.cells[column])
+        whole = len(self._present(sample)) == len(sample)
+        return sample if whole else _thinned(self.present(table, column))
 
     def errors(self, table: Table, columns: list[str]) -> list[int]:
         """The line of each cell in which a spreadsheet's error is read as missing."""
@@ -60,14 +68,16 @@ class Values:
 
     def kind(self, table: Table, column: str) -> str:
         """Number, date, time or category, by what many values are. Reading names the others."""
-        texts, words = self.present(table, column), set(name_words(column))
-        if words & _DATE_WORDS and "to" not in words and column not in table.ticks:
-            distinct = _sample_counts(texts).index.to_series()
-            if (dates.looks_like_numbered_date(distinct) | dates.looks_like_date(distinct)).all():
-                return "date"
+        texts, words = self._sample(table, column), set(name_words(column))
+        named_date = words & _DATE_WORDS and "to" not in words  # as in "sales to date"
+        if (
+            named_date
+            and (dates.looks_like_numbered_date(texts) | dates.looks_like_date(texts)).all()
+        ):
+            return "date"
         if numbers.plain_numbers(texts) is not None:
             return "number"
-        counts = _sample_counts(texts)
+        counts = texts.value_counts()
         distinct = counts.index.to_series()
         if unit := units.column_unit(counts):
             is_clock = distinct.str.fullmatch(r"([01]?\d|2[0-4]):.*").all()
@@ -90,9 +100,9 @@ class Values:
         """Of a column of numbers. Most have none."""
         if column in table.ticks:
             return units.DURATION
-        counts = _sample_counts(self.present(table, column))
-        plain = numbers.plain_numbers(counts.index.to_series()) is not None
-        return "" if plain else units.column_unit(counts)
+        texts = self._sample(table, column)
+        plain = numbers.plain_numbers(texts) is not None
+        return "" if plain else units.column_unit(texts.value_counts())
 
     def read_inputs(
         self, table: Table, columns: Mapping[str, Column], faults: Sequence[CellError] = ()
@@ -144,8 +154,8 @@ class Values:
         return values.mask(values.isin(self._missing_numbers)) if self._missing_numbers else values
 
 
-def _sample_counts(texts: pd.Series) -> pd.Series:
-    return texts.iloc[:: max(1, len(texts) // _SAMPLE)].value_counts()
+def _thinned(texts: pd.Series) -> pd.Series:
+    return texts.iloc[:: max(1, len(texts) // _SAMPLE)]
 
 
 def label_keys(texts: pd.Series) -> pd.Series:
