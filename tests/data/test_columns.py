@@ -88,10 +88,13 @@ def test_another_unit_is_named(look, usual, odd, message):
         look({"c": [usual.format(1), odd, *map(usual.format, X[2:])]})
 
 
-def test_a_target_may_have_a_unit(look):
+def test_a_target_may_have_a_unit(look, tmp_path):
     found = look({"y": [f"{n} kg" for n in X]})
     assert "y  mean 24.5," in str(found)
     assert "y is predicted in kg." in str(found)
+    (tmp_path / "test.csv").write_text("x,y\n1,20 lb\n2,30 lb\n")
+    with pytest.raises(ValueError, match=r"'20 lb' .* is not a number of kg"):
+        look(test=str(tmp_path / "test.csv"))
 
 
 @pytest.mark.parametrize(

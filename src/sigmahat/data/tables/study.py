@@ -94,13 +94,15 @@ def read_contents(table: Table, likelihood: str, settings: Settings) -> Contents
     columns: list[Column] = []
     notes: list[str] = []
     frames: list[pd.DataFrame] = []
+    units: dict[str, str] = {}  # of the targets, which a test table must share
     targets, order = [], None
     for each in tables:
         values, each = Values(settings, order), _without_remarks(each, notes)
         read, faults = {}, []
         for name, found in zip(names, map(each.require, names), strict=True):
+            unit = units.setdefault(name, values.unit(each, found))
             try:
-                read[name] = read_target(each, found, likelihood, name in stated, values)
+                read[name] = read_target(each, found, likelihood, name in stated, values, unit)
             except CellError as fault:
                 read[name] = each.cells[found]
                 faults.append(fault)

@@ -15,11 +15,10 @@ _YES_AND_NO = {"0": 0, "no": 0, "false": 0, "1": 1, "yes": 1, "true": 1}
 
 
 def read_target(
-    table: Table, name: str, likelihood: str, stated: bool, values: Values
+    table: Table, name: str, likelihood: str, stated: bool, values: Values, unit: str
 ) -> pd.Series:
     """Numbers, or labels as they are spelled. `stated` means that it is listed as categorical."""
     kind = "category" if stated else values.kind(table, name)
-    unit = values.unit(table, name) if kind == "number" else ""
     if kind == "number" and not (unit and likelihood in FOR_CLASSES):
         numbers = values.read(table, name, kind, unit)
         if likelihood == "categorical" and (fractions := numbers % 1 > 0).any():
