@@ -170,16 +170,18 @@ def test_long_text_in_parquet_is_measured_before_it_is_read(
     assert (sum(sizes), max(sizes) <= 5) == (ROWS, True)
 
 
-def test_a_stray_cell_far_from_the_table_is_named(look, tmp_path):
+def test_a_stray_cell_far_from_the_table_is_named(look, tmp_path, monkeypatch):
+    monkeypatch.setattr("sigmahat.data.tables.workbooks._MOST_EMPTY_CELLS", 1000)
+
     def save(stray):
         with xlsxwriter.Workbook(tmp_path / "t.xlsx") as book:
             sheet = book.add_worksheet()
             for row, values in enumerate([list(BASE), *BASE.to_numpy()]):
                 sheet.write_row(row, 0, values)
-            sheet.write("H1048576", stray, book.add_format({"bold": True}))
+            sheet.write("CL2000", stray, book.add_format({"bold": True}))
 
     save("x")
-    with pytest.raises(ValueError, match=r"reaches to H1048576.* Delete the stray cells"):
+    with pytest.raises(ValueError, match=r"reaches to CL2000.* Delete the stray cells"):
         look(name="t.xlsx")
     save(None)
     assert len(look(name="t.xlsx").values) == ROWS
