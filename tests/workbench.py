@@ -115,6 +115,10 @@ class Workbench:
         assert (process.returncode == 0) == succeeds, output
         return output
 
+    def run_to(self, *tables):
+        """Without the figures, the predictors and MLflow."""
+        return self.run(*(f"results/{SETTINGS['name']}/tables/{name}.csv" for name in tables))
+
     def pending(self):
         """How many jobs of each rule a run would start."""
         return self.jobs_in(self.run("--dry-run"))

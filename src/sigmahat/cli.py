@@ -48,7 +48,7 @@ def main() -> None:
     try:
         handlers[command](**options)
     except (ValueError, OSError, MemoryError) as error:
-        sys.exit(f"sigmahat {command}: {error}")
+        sys.exit(f"sigmahat {command}: {str(error) or 'The memory ran out.'}")
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -19,7 +19,7 @@ def upgraded(finished):
     shutil.rmtree(finished.results)
     shutil.copytree(RELEASED, finished.results / "work")
     finished.shorten()
-    finished.configure("ensemble", members=3)
+    finished.configure("ensemble", members=3, hybrid=False)
     finished.configure("training", l2="auto")
     return finished
 
@@ -28,7 +28,7 @@ def test_the_networks_of_release_0_3_0_are_adopted(upgraded):
     assert "training 5 networks, because sigmahat's code changed" in upgraded.run("--dry-run")
     assert "Run the target `adopt` first" in upgraded.run("tidy", succeeds=False)
     assert "Adopted 5 networks" in upgraded.run("adopt")
-    output = upgraded.run()
+    output = upgraded.run_to("training")
     assert "no networks to train" in output
     assert "Cross-validation" not in output
     then = storage.read(next(RELEASED.glob("train-*/delta/0-1/statistics.npz"))).arrays

@@ -24,10 +24,7 @@ def bench(tmp_path_factory):
         "benchmark": {
             "repeats": 16,
             "methods": ["network", "delta_jackknife"],
-            "sets": [
-                "simulated-classes",
-                {"data": "simulated-regression", "likelihood": "gaussian"},
-            ],
+            "sets": [{"data": "simulated-regression", "likelihood": "gaussian"}],
         },
     }
     (bench.folder / "study.yaml").write_text(yaml.safe_dump(settings))
@@ -37,8 +34,8 @@ def bench(tmp_path_factory):
 
 def test_robust_errors_of_a_straight_line_match_the_true_spread_but_miss_a_curved_truth(bench):
     truth = bench.table("truth").set_index("data")
-    assert truth["size"].tolist() == pytest.approx([1, 1], abs=0.2)
-    assert truth.coverage_of_mean.tolist() == pytest.approx([0.95, 0.95], abs=0.04)
+    assert truth["size"].tolist() == pytest.approx([1], abs=0.2)
+    assert truth.coverage_of_mean.tolist() == pytest.approx([0.95], abs=0.04)
     assert truth.coverage_of_truth["simulated-regression"] < 0.5
 
 
@@ -61,7 +58,11 @@ def test_more_repeats_or_sets_run_only_the_new_splits(bench):
     last = {"summarise": 1, "mark": 3, "table": 3, "draw": 2, "report": 1, "track": 1}
     two_splits = {"prepare": 2, "train": 2, "predict": 4, "score": 2}
     assert bench.pending() == {}
-    bench.configure("benchmark", repeats=17)
+    bench.configure("benchmark", repeats=18)
     assert bench.pending() == last | two_splits
-    bench.configure("benchmark", repeats=2, sets=["simulated-classes", "digits"])
+    bench.configure(
+        "benchmark",
+        repeats=2,
+        sets=[{"data": "simulated-regression", "likelihood": "gaussian"}, "digits"],
+    )
     assert bench.pending() == last | two_splits

@@ -26,7 +26,7 @@ def test_predictors_stand_alone_and_their_weights_start_another_study(finished, 
 
 def test_a_deleted_predictor_is_exported_again(finished):
     shutil.rmtree(finished.results / "predictors/ensemble")
-    assert finished.pending() == {"export": 2, "report": 1, "track": 1}
+    assert finished.pending() == {"export": 1, "report": 1, "track": 1}
     manifest = finished.results / "predictors/ensemble/sigmahat.json"
     finished.run(str(manifest.relative_to(finished.folder)))
     assert open_predictor(manifest.parent).method == "ensemble"

@@ -16,16 +16,17 @@ import sigmahat as sh
 from sigmahat.core import storage
 
 pytestmark = pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs Linux")
-COMMAND = ("run", "--cores", "2", "--configfile", "study.yaml")
+TABLE = f"results/{SETTINGS['name']}/tables/regression.csv"
+OPTIONS = ("--cores", "2", "--configfile", "study.yaml")
 PACK, FITS = "train-*/srwi/0-5", "decompose-*"  # the pack takes 300 steps, saved at 100 and 200
 CHECKPOINT = r"unfinished\.npz"
 
 
-def start(bench, what, pattern, number=1):
+def start(bench, what, pattern, number=1, target="all"):
     paths = bench.folder / "tool" / "src", Path(__file__).with_name("faults")
     variables = {"PYTHONPATH": os.pathsep.join(map(str, paths))}
     variables["FAULT"] = json.dumps([what, pattern, number])
-    return bench.start(*COMMAND, variables=variables, start_new_session=True)
+    return bench.start("run", target, *OPTIONS, variables=variables, start_new_session=True)
 
 
 def finish(process):
@@ -36,7 +37,8 @@ def finish(process):
 class Scene:
     """A finished study that has lost some results, and meets a fault while making them again."""
 
-    def __init__(self, bench, lost):
+    def __init__(self, bench, lost, target=TABLE):
+        self.target = target
         self.bench, self.table = bench, bench.table("regression")
         (self.folder,) = bench.results.glob(f"work/{lost}")
         self.expected = self.arrays()
@@ -45,6 +47,7 @@ class Scene:
             path = next(bench.results.glob(f"work/{later}"))
             shutil.rmtree(path) if path.is_dir() else path.unlink()
         shutil.rmtree(bench.results / "work/current")
+        (bench.folder / TABLE).unlink()
         if lost == FITS:
             next(bench.results.glob("work/predict-*/delta-*")).unlink()
 
@@ -53,7 +56,7 @@ class Scene:
         return {path.parent.name: storage.read(path).arrays for path in files}
 
     def start(self, *fault):
-        return start(self.bench, *fault)
+        return start(self.bench, *fault, target=self.target)
 
     def meet(self, *fault):
         return finish(self.start(*fault))
@@ -75,7 +78,7 @@ class Scene:
 
 
 def test_sigkill_during_training_loses_one_interval(finished):
-    scene = Scene(finished, PACK)
+    scene = Scene(finished, PACK, "all")
     assert scene.meet("kill", CHECKPOINT, 2)[1] == -signal.SIGKILL
     assert scene.recover() == 1
 
@@ -150,6 +153,7 @@ def test_data_that_are_replaced_during_a_run_are_not_stored_under_the_others_key
     file, paused = finished.folder / SETTINGS["data"], finished.folder / "paused"
     original, arrays = file.read_bytes(), dict(np.load(file))
     finished.configure("training", steps=200)
+    finished.shorten()
     shutil.rmtree(next(finished.results.glob("work/prepare-*")))
     with stopped_afterwards(run := start(finished, "pause while reading", "iris")):
         wait_until(paused.exists)

@@ -52,7 +52,7 @@ def test_calibration_and_l2_never_see_the_test_set(finished):
     )
     found = []
     for _ in range(2):
-        output = finished.run()
+        output = finished.run_to("quality")
         quality = finished.table("quality").set_index(["metric", "method"]).value
         found.append((output.split("chose l2 = ")[1].split()[0], quality["temperature"].to_dict()))
         arrays = dict(np.load(finished.folder / SETTINGS["data"]))

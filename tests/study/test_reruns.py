@@ -94,11 +94,11 @@ def test_changes_are_noticed_without_snakemakes_records(finished):
 def test_raising_b_trains_the_missing_packs_and_going_back_restores_the_tables(finished):
     before = finished.table("regression")
     finished.configure("bootstrap", replicates=8)
-    assert "training 6 networks" in finished.run()  # two each for DRWI, SRWI and withheld classes
+    assert "training 6 networks" in finished.run_to("regression")  # two more in three populations
     assert finished.table("regression").replicates.max() == 8
     finished.configure("bootstrap", replicates=6)
     shutil.rmtree(finished.folder / ".snakemake")
-    assert set(finished.pending()) == FIGURES | {"table", "export"}
+    assert set(finished.pending()) == {"mark", "table", "report", "track"}
     finished.run()
     pd.testing.assert_frame_equal(finished.table("regression"), before, check_exact=True)
 
@@ -121,7 +121,9 @@ def test_a_network_that_is_trained_again_gets_a_new_fit_and_lost_data_cost_no_tr
     storage.write(path, header, arrays | {"weights/1/0.bias": arrays["weights/1/0.bias"] + 0.01})
     shutil.rmtree(next(finished.results.glob("work/prepare-*")))
     finished.shorten()
-    assert "no networks to train" in finished.run("--forcerun", "train")
+    assert "no networks to train" in finished.run(
+        f"results/{SETTINGS['name']}/tables/quality.csv", "--forcerun", "train"
+    )
     (fit,) = finished.results.glob("work/decompose-*/1")
     changed = sh.load(path.parent, make_model).networks[1]
     assert changed[0].bias.tolist() == pytest.approx(arrays["weights/1/0.bias"] + 0.01)

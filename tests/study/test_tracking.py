@@ -9,7 +9,6 @@ import shutil
 import signal
 import sqlite3
 import threading
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -43,14 +42,24 @@ GROWING = "SELECT 1 FROM runs JOIN metrics USING (run_uuid) WHERE status = 'RUNN
 
 def inside(bench, function, *arguments, **variables):
     """In a fork, since MLflow would remember a store from one test to the next."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(_call, bench.folder, variables, function, arguments).result()
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
 
+    def call():
+        os.chdir(bench.folder)
+        os.environ.update(variables)
+        try:
+            sender.send(function(*arguments))
+        except Exception as error:
+            sender.send(error)
 
-def _call(folder, variables, function, arguments):
-    os.chdir(folder)
-    os.environ.update(variables)
-    return function(*arguments)
+    (process := context.Process(target=call)).start()
+    sender.close()
+    result = receiver.recv()
+    process.join()
+    if isinstance(result, Exception):
+        raise result
+    return result
 
 
 def current_study():

@@ -28,10 +28,6 @@ def data(w):
     return [path("prepare", w)] if "split" in w.keys() or not is_benchmark(w) else []
 
 
-def all_the_classes(w):
-    return [path("prepare", w, split=MAIN)] if graph.split(w).withholds_classes else []
-
-
 def unfamiliar_images(w):
     split = graph.split(w)
     wanted = split.is_main and split.study.unfamiliar in SECOND_SETS
@@ -146,10 +142,10 @@ def report_of(w):
     return rules.report.output.report.format(study=w.study)
 
 
-def predictors(w, folders=None):
+def predictors(w):
     if is_benchmark(w):
         return []
-    return [path("export", w, predictor=name) for name in folders or [*graph.split(w).exported, RECOMMENDED.name]]
+    return [path("export", w, predictor=name) for name in [*graph.split(w).exported, RECOMMENDED.name]]
 
 
 def export_inputs(w):
@@ -170,7 +166,3 @@ def exported_fits(w):
 
 def if_recommended(inputs):
     return lambda w: inputs(w) if w.predictor == RECOMMENDED.name else []
-
-
-def other_predictors(w):
-    return predictors(w, graph.split(w).exported)

@@ -86,7 +86,6 @@ rule export:
         networks=exported_networks,
         fits=exported_fits,
         summary=if_recommended(summary),
-        others=if_recommended(other_predictors),
     output:
         receipt="results/{study}/predictors/{predictor}/.key-{key}",
     log:
@@ -95,6 +94,7 @@ rule export:
         "results/{study}/benchmarks/export-{key}-{predictor}.tsv"
     params:
         command=command("export"),
+    priority: 5  # before the recommended one, which can then share their files
     threads: threads_per_job
     resources:
         **requests(minutes=60, holds_fits=True),

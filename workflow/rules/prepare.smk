@@ -1,7 +1,5 @@
 rule prepare:
-    """Read and divide the data, or withhold some classes from the main split's."""
-    input:
-        whole=all_the_classes,
+    """Read and divide the data, and for the split `withheld/` take some classes out of training."""
     output:
         data="results/{study}/work/{split}prepare-{key}/data.npz",
     log:
@@ -15,7 +13,7 @@ rule prepare:
     conda:
         environment
     shell:
-        "{params.command} --whole {input.whole:q} --data {output.data:q} > {log:q} 2>&1"
+        "{params.command} --data {output.data:q} > {log:q} 2>&1"
 
 
 rule fetch_unfamiliar:

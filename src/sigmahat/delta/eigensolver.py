@@ -141,7 +141,7 @@ class Eigensolver:
         new = slice(self._count, self._count + self._block)
         self._basis[new], self._count = self._next, new.stop
         basis, product = self._basis[: new.stop], self._operator.times(self._next)
-        # The product lies along the last two blocks, but for rounding that the second pass removes.
+        # The product lies along the last two blocks, but for rounding that the later passes remove.
         near = slice(self._coupled_from, new.stop)
         overlap, self._coupled_from = product @ basis[near].T, new.start
         self._projected[new, near] = overlap  # the lower triangle is all that eigh reads
@@ -149,9 +149,15 @@ class Eigensolver:
         # Noise at the level of rounding gives new directions once the matrix has run out of them.
         precision = torch.finfo(product.dtype)
         level = (precision.eps * product.norm(dim=1).max()).clamp_min(precision.tiny**0.25)
-        rough, first = _orthonormal(rest + level / math.sqrt(basis.shape[1]) * self._noise())
-        self._next, second = _orthonormal(rough - rough @ basis.T @ basis)
-        self._coupling = second @ first
+        rows, self._coupling = _orthonormal(
+            rest + level / math.sqrt(basis.shape[1]) * self._noise()
+        )
+        for _ in range(3):
+            rows, triangle = _orthonormal(rows - rows @ basis.T @ basis)
+            self._coupling = triangle @ self._coupling
+            if torch.linalg.svdvals(triangle)[-1] > 0.9:  # little was removed, so little is left
+                break
+        self._next = rows
 
     def _restart(self, values: Tensor, mixing: Tensor, keep: int) -> None:
         self._basis[:keep], self._count = mixing[:, :keep].T @ self._basis[: self._count], keep

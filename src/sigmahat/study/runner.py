@@ -50,7 +50,7 @@ def run_job(arguments: list[str]) -> int:
             name: paths if kinds[name] == list[Path] else next(iter(paths), None)
             for name, paths in files.items()
         }
-        if given.get("data") and job.split.withholds_classes and _is_empty(given["data"]):
+        if job.split.withholds_classes and job.stage != "prepare" and _is_empty(given["data"]):
             job.write([*given.values()][-1], {"empty": True})  # a rule's output comes last
         else:
             run(job, **given)
@@ -66,4 +66,4 @@ def run_job(arguments: list[str]) -> int:
 
 def _is_empty(data: Path) -> bool:
     """Only the data can show that no class can be withheld. That split's jobs then do nothing."""
-    return data.exists() and "empty" in storage.read_header(data)
+    return "empty" in storage.read_header(data)

@@ -27,18 +27,18 @@ def fail(scratch):
         while Path("paused").exists():
             time.sleep(0.1)
     elif WHAT == "nan":
-        sys.modules["torch"].nn.Tanh.forward = poisoned
+        sys.modules["sigmahat.ensemble.dense_layers"].Activation.forward = poisoned
     else:
         if WHAT == "kill while writing":
             os.truncate(scratch, scratch.stat().st_size // 2)
         os.killpg(0, signal.SIGKILL)
 
 
-def poisoned(_, x):
-    """The last member of a stack of six."""
-    x = x.tanh().clone()
-    x[-len(x) // 6 :] *= float("nan")
-    return x
+def poisoned(layer, x):
+    """The last member of a stack."""
+    layer._inputs = layer._outputs = x.tanh()
+    layer._outputs[-1] = float("nan")
+    return layer._outputs
 
 
 def watch(event, arguments):
@@ -48,8 +48,8 @@ def watch(event, arguments):
     if path.name == "data.npz" and "sigmahat.ensemble.checkpoint" in sys.modules:
         sys.modules["sigmahat.ensemble.checkpoint"].SECONDS_BETWEEN = 0
     if WHAT == "pause while reading":
-        reading = any(frame.name == "read_npz" for frame in traceback.extract_stack())
-        if reading and re.search(PATTERN, str(path)) and not writes:
+        callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
+        if re.search(PATTERN, str(path)) and "read_npz" in callers and not writes:
             writes.append(path)
             fail(path)
         return

@@ -12,14 +12,15 @@ from sigmahat.study.job import Job
 from sigmahat.study.keys import data_digest
 
 
-def run(job: Job, whole: Path | None, data: Path) -> None:
-    study, repeat = job.split.study, job.split.repeat
-    if whole:
-        splits, header = _without_some_classes(Splits.load(whole))
-    else:
-        source, settings, header = study.data.source, study.data.settings, {}
-        splits = read_splits(source, study.likelihood, settings, study.seed, repeat)
-        for note in splits.notes if not repeat else ():
+def run(job: Job, data: Path) -> None:
+    split, study = job.split, job.split.study
+    source, settings = study.data.source, study.data.settings
+    splits = read_splits(source, study.likelihood, settings, study.seed, split.repeat)
+    header: dict[str, object] = {}
+    if split.withholds_classes:
+        splits, header = _without_some_classes(splits)
+    elif not split.repeat:
+        for note in splits.notes:
             job.tell(note)
     stored = splits.stored()
     job.write(data, stored.header | header | {"digest": data_digest(job.split)}, stored.arrays)
