@@ -57,7 +57,7 @@ def test_no_modules_import_each_other_in_a_circle():
         graph[name] = {
             f"{n.module}{end}" for n in found for end in ("", *(f".{a.name}" for a in n.names))
         }
-    assert "sigmahat.ensemble.trainer" in graph["sigmahat.ensemble.fitting"]
+    assert "sigmahat.ensemble.trainer" in graph["sigmahat.ensemble.packed"]
     TopologicalSorter(graph).prepare()
 
 

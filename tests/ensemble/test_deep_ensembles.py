@@ -207,12 +207,13 @@ def test_a_pilot_trains_with_its_own_penalty_and_without_its_fold():
     _, x, y = problem("heteroscedastic", 50)
     likelihood = sh.Ensemble.wrap([mlp(4)], likelihood="heteroscedastic").likelihood
     team = [tuning.Pilot(0, "pilot", 0, False, False, 2, 5, l2) for l2 in (0.5, 0.01)]
-    trainer = tuning.MemberTrainer.open(lambda: mlp(4).double(), (x, y), likelihood, team[0], "cpu")
+    setup = tuning.Setup.open(lambda: mlp(4).double(), (x, y), likelihood, team[0], "cpu")
     recipe = tuning.Recipe(0.3, 40, 20, 0.01, "constant", shuffle=False)
     kept = np.setdiff1d(range(50), team[1].held_out(50))
     assert len(kept) == 40
     expected = plain_loop(team[1].build(lambda: mlp(4)), x[kept], y[kept])
-    assert relative_error(flat(trainer.train(team, recipe)[0][1]), expected) < 1e-6
+    networks, _ = tuning.PackedTraining(setup, recipe).train(team)
+    assert relative_error(flat(networks[1]), expected) < 1e-6
 
 
 def test_the_default_recipe_is_calibrated_on_a_small_noisy_table(tmp_path):

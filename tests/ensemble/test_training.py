@@ -10,7 +10,7 @@ from torch import nn
 import sigmahat as sh
 from sigmahat.core.examples import as_examples
 from sigmahat.core.objective import measure_objective
-from sigmahat.ensemble import fitting, groups, stack_sizes
+from sigmahat.ensemble import groups, packed, stack_sizes
 from sigmahat.models.lenet import lenet
 
 SHORT = {"likelihood": "categorical", "l2": 0.01, "steps": 30, "batch_size": 16, "device": "cpu"}
@@ -26,7 +26,7 @@ def formed(monkeypatch):
         kinds.append({type(group).__name__ for group in result})
         return result
 
-    monkeypatch.setattr(fitting, "form_groups", spy)
+    monkeypatch.setattr(packed, "form_groups", spy)
     return kinds
 
 

@@ -40,8 +40,15 @@ class TrainingRows:
         return as_inputs(self._in_order(inputs, "inputs"))
 
     def examples(self, data: Any) -> Examples:
+        return as_examples(self.ordered(data))
+
+    def ordered(self, data: Any) -> Any:
+        """The data in their own form, with a DataFrame's columns in the order of training."""
         named = self._in_order(_named(data), "")
-        return as_examples(tuple(named.values()) if isinstance(named, dict) else data)
+        if not isinstance(named, dict):
+            return data
+        inputs, targets = named.values()
+        return (*inputs, targets) if len(data) > 2 else (inputs, targets)
 
     def held_out(self, data: Any, purpose: str) -> Examples:
         """Read examples that the networks must not have been trained on."""

@@ -10,25 +10,27 @@ import numpy as np
 import torch
 
 from sigmahat.core import storage
-from sigmahat.core.examples import map_inputs, tensors_in
+from sigmahat.core.examples import Inputs, map_inputs, tensors_in
 from sigmahat.ensemble.steps import Group
 
 SECONDS_BETWEEN = 60.0
 _BYTES_AT_ONCE = 2**26  # of the data, which may be on a GPU
 
 History = dict[int, list[float]]
-"""Each member's cost, by step."""
+"""Each member's cost, by step. NaN where a member that trains on its own has not got there."""
 CostListener = Callable[[int, list[float]], None]
 """Told the number of steps taken, and each member's cost."""
 
 
-class Checkpoint:
-    def __init__(self, path: Path, groups: Sequence[Group]) -> None:
-        self._path, self._groups, self._saved = path, groups, time.monotonic()
-        self._key, self._latest_is_ours = _key(groups), False
+class CheckpointFile:
+    """`key` tells this fit's files from any other's."""
 
-    def resume(self) -> History:
-        """Put the groups where the latest whole file from this very fit left them."""
+    def __init__(self, path: Path, key: str) -> None:
+        self._path, self._key = path, key
+        self._saved, self._latest_is_ours = time.monotonic(), False
+
+    def latest(self) -> storage.Stored | None:
+        """The latest whole file from this very fit."""
         for path in filter(Path.exists, generations(self._path)):
             try:
                 stored = storage.read(path)
@@ -37,13 +39,33 @@ class Checkpoint:
                 continue
             if stored.header.get("key") == self._key:
                 self._latest_is_ours = path == self._path
-                return self._restore(stored)
+                return stored
             warnings.warn(
                 f"{path} is from other settings, data or hardware, and is not used.", stacklevel=2
             )
-        return {}
+        return None
 
-    def _restore(self, stored: storage.Stored) -> History:
+    def save_if_due(self, state: Callable[[], dict[str, storage.Array]]) -> None:
+        if time.monotonic() - self._saved < SECONDS_BETWEEN:
+            return
+        arrays = state()
+        if self._latest_is_ours and self._path.exists():
+            self._path.replace(generations(self._path)[1])
+        self._latest_is_ours = True
+        storage.write(self._path, {"key": self._key}, arrays)
+        self._saved = time.monotonic()
+
+
+class Checkpoint:
+    """Of the packed trainer's groups."""
+
+    def __init__(self, path: Path, groups: Sequence[Group]) -> None:
+        self._file, self._groups = CheckpointFile(path, _key(groups)), groups
+
+    def resume(self) -> History:
+        """Put the groups where the file left them."""
+        if not (stored := self._file.latest()):
+            return {}
         history = history_from(stored)
         for number, group in enumerate(self._groups):
             state = {k: torch.from_numpy(v) for k, v in stored.group(str(number)).items()}
@@ -51,18 +73,14 @@ class Checkpoint:
         return history
 
     def save_if_due(self, history: History) -> None:
-        if time.monotonic() - self._saved < SECONDS_BETWEEN:
-            return
-        arrays = {
+        self._file.save_if_due(lambda: self._snapshots() | history_arrays(history))
+
+    def _snapshots(self) -> dict[str, storage.Array]:
+        return {
             f"{number}/{name}": tensor.cpu().contiguous().numpy()
             for number, group in enumerate(self._groups)
             for name, tensor in group.snapshot().items()
         }
-        if self._latest_is_ours and self._path.exists():
-            self._path.replace(generations(self._path)[1])
-        self._latest_is_ours = True
-        storage.write(self._path, {"key": self._key}, arrays | history_arrays(history))
-        self._saved = time.monotonic()
 
 
 def generations(path: Path) -> tuple[Path, Path]:
@@ -89,13 +107,16 @@ def history_from(stored: storage.Stored) -> History:
 
 def _key(groups: Sequence[Group]) -> str:
     """A digest of the settings, the initial weights and all of the data."""
-    task, digest = groups[0].task, hashlib.sha256()
-    teams = [(type(group).__name__, group.members) for group in groups]
-    digest.update(repr((task.recipe, task.likelihood.settings(), teams)).encode())
+    task, teams = groups[0].task, [(type(group).__name__, group.members) for group in groups]
     data = task.examples.inputs, task.examples.targets
-    digest.update(repr(map_inputs(lambda tensor: (tensor.dtype, tensor.shape), data)).encode())
     initial = [tensor for group in groups for tensor in group.tensors().values()]
-    for tensor in (*tensors_in(data), *initial):
+    return digest_of((task.recipe, task.likelihood.settings(), teams), data, initial)
+
+
+def digest_of(settings: object, data: Inputs, weights: Sequence[torch.Tensor] = ()) -> str:
+    digest = hashlib.sha256(repr(settings).encode())
+    digest.update(repr(map_inputs(lambda tensor: (tensor.dtype, tensor.shape), data)).encode())
+    for tensor in (*tensors_in(data), *weights):
         rows = torch.atleast_1d(tensor.detach())
         for part in rows.chunk(1 + tensor.nbytes // _BYTES_AT_ONCE):
             flat = part.to("cpu", copy=True, memory_format=torch.contiguous_format).flatten()

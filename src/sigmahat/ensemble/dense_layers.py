@@ -70,7 +70,7 @@ def _specs(layer: Any, prefix: str) -> Iterator[Spec | None]:
     elif kind is nn.Linear:
         yield Spec(kind, prefix, tuple(layer.weight.shape))
     elif kind is nn.Dropout:
-        yield Spec(kind, rate=layer.p)
+        yield Spec(kind, rate=layer.p) if layer.training else None
     elif kind is nn.Flatten:
         yield Spec(kind) if (layer.start_dim, layer.end_dim) == (1, -1) else None
     elif kind in _ACTIVATIONS:

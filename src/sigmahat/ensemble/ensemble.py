@@ -1,6 +1,7 @@
 """The bootstrap and deep ensembles: uncertainty as the spread of several networks."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from itertools import chain
 from pathlib import Path
@@ -12,12 +13,12 @@ from torch import Tensor, nn
 from sigmahat.core import storage
 from sigmahat.core.conventions import check_outputs, check_trained
 from sigmahat.core.examples import Examples, Inputs, as_examples, probe_of, spread_rows
-from sigmahat.core.likelihoods import Gaussian, Heteroscedastic, Likelihood, Normal, make_likelihood
+from sigmahat.core.likelihoods import Gaussian, Likelihood, Normal, make_likelihood
 from sigmahat.core.modes import differentiating
 from sigmahat.core.network import fingerprint, loose_tensors, working_copy
 from sigmahat.core.prediction import Prediction, Predictor
 from sigmahat.core.training_rows import TrainingRows
-from sigmahat.ensemble import saving, tuning
+from sigmahat.ensemble import saving
 from sigmahat.ensemble.checkpoint import (
     CostListener,
     History,
@@ -25,17 +26,17 @@ from sigmahat.ensemble.checkpoint import (
     history_from,
     remove_checkpoint,
 )
-from sigmahat.ensemble.fitting import Factory, MemberTrainer, make_members, recipe_from
+from sigmahat.ensemble.choosing import choose_training, continued_training
+from sigmahat.ensemble.fitting import Factory, make_members
 from sigmahat.ensemble.members import Member
 from sigmahat.ensemble.mixture import mixture
 from sigmahat.ensemble.noise import cross_validated, held_out, out_of_bag
 from sigmahat.ensemble.outputs import output_blocks
-from sigmahat.ensemble.recipe import Recipe, require_count
+from sigmahat.ensemble.recipe import OwnRecipe, Recipe, require_count
 from sigmahat.ensemble.target_scale import require_reached
 from sigmahat.ensemble.wrapped_noise import left_one_out
 
 _ADJUSTMENTS = ("noise_inferred", "variance_scale", "variance_floor", "bounded", "unchecked")
-_CHOICES = ("l2", "steps", "epochs", "schedule")  # whoever gives one of these has chosen a recipe
 _SAMPLE = 2000
 
 
@@ -45,7 +46,7 @@ class Ensemble(Predictor):
     """The trained networks, in evaluation mode."""
     members: list[Member]
     likelihood: Likelihood
-    recipe: Recipe | None
+    recipe: Recipe | OwnRecipe | None
     """With whatever was chosen on validation rows. None for networks trained elsewhere."""
     history: History
     noise_inferred: bool = False
@@ -75,6 +76,7 @@ class Ensemble(Predictor):
         seed: int = 0,
         population: str = "ensemble",
         device: torch.device | str | None = None,
+        train: Callable[[Any, Any], object] | None = None,
         on_progress: CostListener | None = None,
         checkpoint: str | Path | None = None,
         keep_checkpoint: bool = False,
@@ -87,35 +89,27 @@ class Ensemble(Predictor):
         Further keywords are `epochs` and the fields of `Recipe`; `l2="auto"` cross-validates λ.
         Given no l2, steps, epochs or schedule, a heteroscedastic deep ensemble tunes itself, and
         one that has to find a gaussian noise cross-validates λ.
+        A LightningModule trains by its own `training_step` instead, for `epochs` or `steps`, with
+        the options in `trainer`. So does any model by the loop `train(model, dataset)`.
         After a kill, the same call goes on from the file `checkpoint`, which is removed at the end
         unless `keep_checkpoint`.
         """
         family = make_likelihood(likelihood, noise, variance)
         team = make_members(members, seed, population, resample, init)
-        trainer = MemberTrainer.open(make_model, data, family, team[0], device)
-        rows = len(trainer.examples)
-        self_tuning = isinstance(family, Heteroscedastic) and not resample and len(team) > 1
-        self_tuning &= (unchosen := recipe.keys().isdisjoint(_CHOICES))
-        if unchosen and family.needs_noise and rows >= tuning.LEAST_ROWS:
-            recipe["l2"] = "auto"  # the noise follows the residuals down, and a fixed λ with it
-        given = (tuning.regression_recipe(rows, trainer.sample) if self_tuning else {}) | recipe
-        automatic = isinstance(given.get("l2"), str) and given["l2"] == "auto"
-        settings = recipe_from(given | {"l2": 0.0} if automatic else given, rows, family)
-        if automatic:
-            or_brief = self_tuning and "fgsm" not in recipe
-            settings = tuning.choose_recipe(trainer, settings, len(team), seed, or_brief)
-        sized = tuning.choose_variance(trainer, settings, len(team), seed) if self_tuning else None
-        if family.needs_noise and not resample:
-            family = cross_validated(trainer, settings, seed)
+        settings = recipe if train is None else recipe | {"train": train}
+        training = choose_training(make_model, data, family, team, device, settings)
+        training.require_heard(on_progress)
+        examples, inferred = training.setup.examples, family.needs_noise
+        if inferred and not resample:
+            family = cross_validated(training, seed)
         path = Path(checkpoint) if checkpoint else None
-        networks, history = trainer.train(team, settings, on_progress, path)
-        fitted = cls(networks, team, family, settings, history, trainer.likelihood.needs_noise)
-        fitted.rows = TrainingRows.of(data, trainer.examples)
-        if sized:
-            fitted.variance_scale = sized.variance_scale
-            fitted.variance_floor = sized.variance_floor
-        fitted.with_noise_from(trainer.examples)
-        require_reached(fitted._mixed, trainer.examples, family)
+        networks, history = training.train(team, on_progress, path)
+        fitted = cls(networks, team, family, training.recipe, history, inferred)
+        fitted.rows = TrainingRows.of(data, examples)
+        fitted.variance_scale = training.variance_scale
+        fitted.variance_floor = training.variance_floor
+        fitted.with_noise_from(examples)
+        require_reached(fitted._mixed, examples, family)
         if path and not keep_checkpoint:
             remove_checkpoint(path)
         return fitted
@@ -179,8 +173,13 @@ class Ensemble(Predictor):
         return Examples(examples.inputs, self.likelihood.checked_targets(examples.targets, width))
 
     @differentiating()
-    def add_members(self, make_model: Factory, data: Any, count: int = 1) -> "Ensemble":
-        """Train `count` more on the same data: those that a larger fit would have had."""
+    def add_members(
+        self, make_model: Factory, data: Any, count: int = 1, **settings: Any
+    ) -> "Ensemble":
+        """Train `count` more on the same data: those that a larger fit would have had.
+
+        Code is not saved, so after `load` a user's own training needs its `settings` again.
+        """
         if self.recipe is None:
             raise ValueError(
                 "These networks were trained elsewhere. Train more there, and wrap all."
@@ -189,20 +188,25 @@ class Ensemble(Predictor):
         last, device = self.members[-1], next(self.networks[0].parameters()).device
         team = [replace(last, index=last.index + i) for i in range(1, count + 1)]
         family = Gaussian() if self.noise_inferred else self.likelihood
-        trainer = MemberTrainer.open(make_model, self.rows.examples(data), family, team[0], device)
-        networks, history = trainer.train(team, self.recipe)
+        given = make_model, self.rows.ordered(data), family, team[0], device
+        training = continued_training(self.recipe, *given, settings)
+        networks, history = training.train(team)
         added = replace(self, networks=networks, members=team, history=history)
         vars(self).update(vars(self.joined([self, added])))
-        return self.with_noise_from(trainer.examples)
+        return self.with_noise_from(training.setup.examples)
 
     @staticmethod
     def joined(parts: Sequence["Ensemble"]) -> "Ensemble":
-        """Packs that were trained with one recipe."""
+        """Packs that were trained with one recipe. Members that stopped early lack some steps."""
+        history: History = {step: [] for step in sorted({s for p in parts for s in p.history})}
+        for step, costs in history.items():
+            for part in parts:
+                costs += part.history.get(step, [math.nan] * len(part))
         return replace(
             parts[0],
             networks=[network for part in parts for network in part.networks],
             members=[member for part in parts for member in part.members],
-            history={s: [c for part in parts for c in part.history[s]] for s in parts[0].history},
+            history=history,
         )
 
     def with_noise_from(self, examples: Examples) -> "Ensemble":
@@ -255,13 +259,15 @@ class Ensemble(Predictor):
                 "The networks hold tensors outside their state dicts, which saving would lose. "
                 "Make them buffers."
             )
-        header = {
+        header: dict[str, Any] = {
             "method": "ensemble",
             "likelihood": self.likelihood.settings(),
-            "recipe": self.recipe and asdict(self.recipe),
+            "recipe": asdict(self.recipe) if isinstance(self.recipe, Recipe) else None,
             "members": [asdict(member) for member in self.members],
             "adjustments": {name: getattr(self, name) for name in _ADJUSTMENTS},
         }
+        if isinstance(self.recipe, OwnRecipe):
+            header["own_recipe"] = self.recipe.description
         arrays = saving.pack_networks(self.networks) | history_arrays(self.history)
         return storage.Stored(header, arrays).beside(self.rows.stored())
 
@@ -269,11 +275,12 @@ class Ensemble(Predictor):
     def restore(cls, stored: storage.Stored, model: nn.Module | Factory) -> "Ensemble":
         header = stored.header
         members = [Member(**fields) for fields in header["members"]]
+        own = OwnRecipe(header["own_recipe"]) if "own_recipe" in header else None
         return cls(
             saving.unpack_networks(stored, members, model),
             members,
             make_likelihood(**header["likelihood"]),
-            header["recipe"] and Recipe(**header["recipe"]),
+            Recipe(**header["recipe"]) if header["recipe"] else own,
             history_from(stored),
             rows=TrainingRows.restore(stored),
             **{"bounded": False} | header.get("adjustments", {}),  # format 1 has none

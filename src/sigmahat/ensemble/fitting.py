@@ -1,10 +1,9 @@
-"""From a factory, data and settings to trained networks, with every check made before training."""
+"""A factory, data and settings, with every check made before training."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,11 +17,9 @@ from sigmahat.core.lazy_layers import shaped_by
 from sigmahat.core.likelihoods import Heteroscedastic, Likelihood
 from sigmahat.core.network import fingerprint, outputs_for, placed
 from sigmahat.core.placement import require_batch_axis
-from sigmahat.ensemble.checkpoint import CostListener, History
-from sigmahat.ensemble.groups import form_groups
+from sigmahat.core.random_state import all_seeded
 from sigmahat.ensemble.members import Member
 from sigmahat.ensemble.recipe import Recipe, require_count
-from sigmahat.ensemble.steps import Task
 from sigmahat.ensemble.target_scale import require_within_reach
 
 Factory = Callable[[], nn.Module]
@@ -64,8 +61,8 @@ def recipe_from(settings: Mapping[str, Any], rows: int, likelihood: Likelihood) 
 
 
 @dataclass(frozen=True)
-class MemberTrainer:
-    """Builds and trains members on one set of examples."""
+class Setup:
+    """What any training starts from: a model and examples that are known to suit each other."""
 
     make_model: Factory
     examples: Examples
@@ -82,7 +79,7 @@ class MemberTrainer:
         likelihood: Likelihood,
         member: Member,
         device: torch.device | str | None,
-    ) -> "MemberTrainer":
+    ) -> "Setup":
         _require_factory(make_model)
         examples = as_examples(data)
         make_model = shaped_by(examples.inputs, make_model)
@@ -98,20 +95,23 @@ class MemberTrainer:
             make_model, Examples(placed(examples.inputs, sample), targets), likelihood, sample
         )
 
-    def train(
-        self,
-        members: Sequence[Member],
-        recipe: Recipe,
-        listener: CostListener | None = None,
-        checkpoint: Path | None = None,
-    ) -> tuple[list[nn.Module], History]:
-        # Imported here because Lightning takes seconds to load and prediction has no use for it.
-        from sigmahat.ensemble.trainer import train
+    @property
+    def device(self) -> torch.device:
+        return self.examples.targets.device
 
-        task = Task(self.examples, self.likelihood, recipe)
-        networks = [member.build(self.make_model).to(task.device).train() for member in members]
-        history = train(form_groups(members, networks, task), listener, checkpoint)
-        return [network.eval() for network in networks], history
+
+def lightning_package(make_model: Factory) -> str | None:
+    """`lightning.pytorch` or `pytorch_lightning`, if the model is a LightningModule with a
+    `training_step`. Neither is imported to find out."""
+    _require_factory(make_model)
+    with all_seeded(0, torch.device("cpu")):
+        model = make_model()
+    kind: Any = type(getattr(model, "_orig_mod", model))  # inside torch.compile's wrapper
+    for base in kind.__mro__:
+        if base.__name__ == "LightningModule" and base.__module__.endswith(".core.module"):
+            has_step = kind.training_step is not base.training_step
+            return base.__module__.removesuffix(".core.module") if has_step else None
+    return None
 
 
 def _require_factory(make_model: Factory) -> None:

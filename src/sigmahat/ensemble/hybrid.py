@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sigmahat.core.examples import Examples, as_examples
+from sigmahat.core.examples import Examples
 from sigmahat.core.likelihoods import Gaussian
 from sigmahat.core.network import trainable
 from sigmahat.core.prediction import Prediction, Predictor
@@ -25,6 +25,7 @@ from sigmahat.core.storage import Stored
 from sigmahat.core.training_rows import TrainingRows
 from sigmahat.delta.delta import Delta
 from sigmahat.delta.estimators import REFIT
+from sigmahat.ensemble.choosing import fixed_examples
 from sigmahat.ensemble.ensemble import Ensemble
 from sigmahat.ensemble.fitting import Factory
 from sigmahat.ensemble.recipe import Recipe
@@ -63,11 +64,11 @@ class Hybrid(Predictor):
     ) -> "Hybrid":
         """Train `members` networks on all of `data`. Other keywords are those of `Ensemble.fit`."""
         _require_usable(members, training.get("resample", False), training)
-        if likelihood == "heteroscedastic":  # or it would tune itself, with β-NLL
+        examples, own = fixed_examples(make_model, data, training)
+        if likelihood == "heteroscedastic" and not own:  # or it would tune itself, with β-NLL
             training = {"l2": Recipe.l2} | training
-        examples = as_examples(data)
         ensemble = Ensemble.fit(
-            make_model, examples, likelihood=likelihood, members=members, **training
+            make_model, own or examples, likelihood=likelihood, members=members, **training
         )
         ensemble.rows = TrainingRows.of(data, examples)
         return cls.from_ensemble(

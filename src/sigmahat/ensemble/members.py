@@ -26,10 +26,19 @@ class Member:
         text = f"{self.seed}/{self.population}/{index}/{purpose}"
         return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "big")
 
-    def build(self, make_model: Callable[[], nn.Module]) -> nn.Module:
+    @property
+    def training_seed(self) -> int:
+        """For a user's own training. It is small enough for NumPy and `seed_everything`."""
+        return self.seed_for("training") % 2**32
+
+    def build(
+        self,
+        make_model: Callable[[], nn.Module],
+        copy: Callable[[nn.Module], nn.Module] = working_copy,
+    ) -> nn.Module:
         """The member's untrained network, drawn on the CPU so that the device has no say."""
         with seeded(self.seed_for("weights"), torch.device("cpu")):
-            return working_copy(make_model())
+            return copy(make_model())
 
     def rows(self, count: int) -> Tensor:
         """The rows that the member trains on: all of them, or one draw with replacement."""

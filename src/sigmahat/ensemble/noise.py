@@ -11,19 +11,19 @@ from torch import Tensor
 from sigmahat.core.likelihoods import Gaussian, Normal
 from sigmahat.core.noise import noise_factors
 from sigmahat.core.prediction import Prediction
-from sigmahat.ensemble.fitting import MemberTrainer
 from sigmahat.ensemble.members import Member
-from sigmahat.ensemble.recipe import Recipe
+from sigmahat.ensemble.training import Training
 from sigmahat.ensemble.tuning import predict_held_out
 
 _FOLDS = 5
 
 
-def cross_validated(trainer: MemberTrainer, recipe: Recipe, seed: int) -> Gaussian:
+def cross_validated(training: Training, seed: int) -> Gaussian:
     """From pairs of pilots, so that it is the same for any number of members."""
-    if (rows := len(trainer.examples)) < 2:
+    if (rows := len(training.setup.examples)) < 2:
         raise ValueError("One row shows no noise. Pass noise=.")
-    held = predict_held_out(trainer, recipe, [recipe.l2], min(_FOLDS, rows), 2, seed)[recipe.l2]
+    l2 = training.recipe.l2 or 0.0  # a user's own training takes no notice of it
+    held = predict_held_out(training, [l2], min(_FOLDS, rows), 2, seed)[l2]
     return _gaussian((held.targets - held.mean).square(), held.epistemic_std.square())
 
 

@@ -1,14 +1,17 @@
 """How a network is trained. Bootstrap replicates and deep ensembles share every setting."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 from numbers import Integral, Real
+from typing import Any
 
 from sigmahat.core.choices import require_choice
 
 Schedule = str | Sequence[tuple[int, float]]
+TRAINER_LIMITS = {"max_epochs", "max_steps", "max_time"}  # given none, Lightning runs 1,000 epochs
 
 
 def require_count(name: str, value: object, least: int) -> None:
@@ -86,3 +89,31 @@ class Recipe:
             return ramp * [rate for start, rate in self.schedule if start <= step][-1]
         decay = (1 + math.cos(math.pi * step / self.steps)) / 2 if self.schedule == "cosine" else 1
         return ramp * decay * (self.learning_rate or 0.005)
+
+
+@dataclass(frozen=True)
+class OwnRecipe:
+    """The user's own training, of which only the keywords of `Ensemble.fit` are known."""
+
+    description: dict[str, Any]
+    """The keywords as they are saved, with functions and objects by name."""
+    settings: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """The keywords themselves. Code is never saved, so after loading there are none."""
+    l2 = None  # whatever penalty it has is unknown
+
+
+def described(value: Any, in_full: bool = False) -> Any:
+    """As JSON that is the same in every process. `in_full` adds objects' plain attributes."""
+    if isinstance(value, Mapping):
+        return {str(key): described(part, in_full) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [described(part, in_full) for part in value]
+    if isinstance(value, partial):
+        return described([value.func, *([value.args, value.keywords] if in_full else [])], in_full)
+    if isinstance(value, bool | str | None):
+        return value
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else float(value)
+    name = getattr(value, "__name__", type(value).__name__)
+    held = getattr(value, "__dict__", {}).items()
+    return [name, {k: v for k, v in held if isinstance(v, Real | str)}] if in_full else name

@@ -1,7 +1,6 @@
 """One Lightning run that trains a pack of members."""
 
 import logging
-import signal
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -10,7 +9,6 @@ from pathlib import Path
 import lightning
 import torch
 import torch._dynamo  # which optimisers would load on first use, in each of a study's forked jobs
-from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import Tensor
 
 from sigmahat.core.examples import spans
@@ -18,6 +16,7 @@ from sigmahat.core.progress import progress_bar
 from sigmahat.core.quick_products import quick_products
 from sigmahat.core.turns import own_turn, turn_lent
 from sigmahat.ensemble.checkpoint import Checkpoint, CostListener, History
+from sigmahat.ensemble.lightning_runs import fit_with_callers_signals, on_one, without_banners
 from sigmahat.ensemble.steps import Group
 
 # Optimiser steps per Lightning step and per point of the cost curve: Lightning's own overhead
@@ -77,45 +76,18 @@ def train(
                 listener(step, costs)
 
     with own_turn(), _quiet_lightning(), progress_bar(label, task.recipe.steps, "steps") as bar:
-        trainer = lightning.Trainer(
-            accelerator=task.device.type,
-            # One device and a plain environment, or Lightning would start a distributed run.
-            devices=1 if task.device.type == "cpu" else [task.device.index or 0],
-            plugins=[LightningEnvironment()],
-            max_epochs=1,
-            barebones=True,
-        )
-        _fit_with_callers_signals(trainer, PackModule(groups, record), iter(remaining))
+        place = on_one(lightning.pytorch, task.device)
+        trainer = lightning.Trainer(**place, max_epochs=1, barebones=True)
+        fit_with_callers_signals(trainer, PackModule(groups, record), iter(remaining))
     for group in groups:
         group.write_back()
     return history
 
 
-def _fit_with_callers_signals(
-    trainer: lightning.Trainer, module: lightning.LightningModule, batches: Iterator[slice]
-) -> None:
-    """Lightning would turn SIGTERM into a successful exit, and Ctrl-C into `SystemExit`."""
-    vars(trainer._signal_connector)["register_signal_handlers"] = lambda: None
-    on_interrupt = signal.getsignal(signal.SIGINT)
-    try:
-        trainer.fit(module, batches)
-    except SystemExit as error:
-        if not isinstance(interrupt := error.__context__, KeyboardInterrupt):
-            raise
-        signal.signal(signal.SIGINT, on_interrupt)  # it was set to be ignored
-        raise interrupt from None
-
-
 @contextmanager
 def _quiet_lightning() -> Iterator[None]:
     """Its banners and advice concern a Trainer that the user never sees."""
-    logger = logging.getLogger("lightning.pytorch")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module="lightning")
-            warnings.filterwarnings("ignore", ".*capturable=True")  # not every step is recorded
-            yield
-    finally:
-        logger.setLevel(level)
+    with without_banners(lightning.pytorch, logging.ERROR), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="lightning")
+        warnings.filterwarnings("ignore", ".*capturable=True")  # not every step is recorded
+        yield

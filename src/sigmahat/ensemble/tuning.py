@@ -1,7 +1,7 @@
 """Settings chosen by cross-validation: λ, when to stop, and the variance's size."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice, product
 from operator import attrgetter
@@ -13,17 +13,20 @@ import torch
 from torch import Tensor, nn
 
 from sigmahat.core.examples import Examples, spans, tensors_in
-from sigmahat.core.likelihoods import Likelihood, normal_nll
+from sigmahat.core.likelihoods import Heteroscedastic, Likelihood, normal_nll
 from sigmahat.core.modes import differentiating
-from sigmahat.ensemble.fitting import Factory, MemberTrainer
+from sigmahat.ensemble.fitting import Factory, Setup, recipe_from
 from sigmahat.ensemble.members import Member
 from sigmahat.ensemble.mixture import mixture
 from sigmahat.ensemble.outputs import output_blocks
+from sigmahat.ensemble.packed import PackedTraining
 from sigmahat.ensemble.recipe import Recipe
+from sigmahat.ensemble.training import Training
 
 PRECISIONS = (0.1, 1.0, 6.0, 20.0, 50.0)
 """Nλ: the penalty as the precision of a prior, which depends little on the number of rows."""
 LEAST_ROWS = 10
+_CHOICES = ("l2", "steps", "epochs", "schedule")  # whoever gives one of these has chosen a recipe
 _BRIEF_PRECISIONS = (1.0, 6.0, 12.0)
 _FLOORS = (0, 0.01, 0.03, 0.1, 0.3, 1)  # of the median variance
 _INSURANCE = 0.01  # of NLL
@@ -81,6 +84,24 @@ class Trial(NamedTuple):
     variance_floor: tuple[float, ...] = ()
 
 
+def settled(setup: Setup, settings: Mapping[str, Any], team: Sequence[Member]) -> PackedTraining:
+    """By the recipe that the keywords of `Ensemble.fit` give, or leave to be chosen."""
+    rows, family, size, seed = len(setup.examples), setup.likelihood, len(team), team[0].seed
+    self_tuning = isinstance(family, Heteroscedastic) and not team[0].resample and size > 1
+    self_tuning &= (unchosen := settings.keys().isdisjoint(_CHOICES))
+    given = (regression_recipe(rows, setup.sample) if self_tuning else {}) | dict(settings)
+    if unchosen and family.needs_noise and rows >= LEAST_ROWS:
+        given["l2"] = "auto"  # the noise follows the residuals down, and a fixed λ with it
+    automatic = isinstance(given.get("l2"), str) and given["l2"] == "auto"
+    recipe = recipe_from(given | {"l2": 0.0} if automatic else given, rows, family)
+    if automatic:
+        recipe = choose_recipe(setup, recipe, size, seed, self_tuning and "fgsm" not in settings)
+    if not self_tuning:
+        return PackedTraining(setup, recipe)
+    sized = choose_variance(setup, recipe, size, seed)
+    return PackedTraining(setup, recipe, sized.variance_scale, sized.variance_floor)
+
+
 @differentiating()
 def choose_l2(
     make_model: Factory,
@@ -92,57 +113,53 @@ def choose_l2(
 ) -> float:
     """The λ that cross-validates best for one network. The recipe's own λ is ignored."""
     member = Member(seed, "delta", 0, resample=False, shared_init=False)
-    trainer = MemberTrainer.open(make_model, examples, likelihood, member, device)
-    return choose_recipe(trainer, recipe, 1, seed).l2
+    setup = Setup.open(make_model, examples, likelihood, member, device)
+    return choose_recipe(setup, recipe, 1, seed).l2
 
 
 def choose_recipe(
-    trainer: MemberTrainer, recipe: Recipe, size: int, seed: int, or_brief: bool = False
+    setup: Setup, recipe: Recipe, size: int, seed: int, or_brief: bool = False
 ) -> Recipe:
     """With its λ, for an ensemble of `size`. Pairs of networks rank the candidates well enough.
 
     `or_brief` also tries an eighth of the steps with FGSM, which suits noisy targets.
     """
     families: list[tuple[Recipe, Sequence[float]]] = [(recipe, PRECISIONS)]
-    if or_brief and any(map(torch.is_floating_point, tensors_in(trainer.examples.inputs))):
+    if or_brief and any(map(torch.is_floating_point, tensors_in(setup.examples.inputs))):
         brief = replace(recipe, steps=recipe.steps // 8, warmup=recipe.warmup // 8, fgsm=True)
         families.append((brief, _BRIEF_PRECISIONS))
     trials = []
     for each, precisions in families:
-        candidates = [precision / len(trainer.examples) for precision in precisions]
-        trials += _cross_validate(trainer, each, candidates, 5, min(size, 2), seed)
+        candidates = [precision / len(setup.examples) for precision in precisions]
+        trials += _cross_validate(setup, each, candidates, 5, min(size, 2), seed)
     return min(trials, key=attrgetter("nll")).recipe
 
 
-def choose_variance(trainer: MemberTrainer, recipe: Recipe, size: int, seed: int) -> Trial:
+def choose_variance(setup: Setup, recipe: Recipe, size: int, seed: int) -> Trial:
     """Smaller ensembles and fewer rows need wider bars, so these pilots resemble the real fit."""
-    return _cross_validate(trainer, recipe, [recipe.l2], 10, min(size, 10), seed)[0]
+    return _cross_validate(setup, recipe, [recipe.l2], 10, min(size, 10), seed)[0]
 
 
 def _cross_validate(
-    trainer: MemberTrainer,
+    setup: Setup,
     recipe: Recipe,
     candidates: Sequence[float],
     folds: int,
     size: int,
     seed: int,
 ) -> list[Trial]:
-    if (rows := len(trainer.examples)) < LEAST_ROWS:
+    if (rows := len(setup.examples)) < LEAST_ROWS:
         raise ValueError(f"{rows} rows are too few to choose settings on. Give l2.")
-    found = predict_held_out(trainer, recipe, candidates, folds, size, seed)
-    return [_score(replace(recipe, l2=l2), trainer.likelihood, found[l2]) for l2 in found]
+    found = predict_held_out(PackedTraining(setup, recipe), candidates, folds, size, seed)
+    return [_score(replace(recipe, l2=l2), setup.likelihood, found[l2]) for l2 in found]
 
 
 def predict_held_out(
-    trainer: MemberTrainer,
-    recipe: Recipe,
-    candidates: Sequence[float],
-    folds: int,
-    size: int,
-    seed: int,
+    training: Training, candidates: Sequence[float], folds: int, size: int, seed: int
 ) -> dict[float, HeldOut]:
     """Train an ensemble for each λ and fold, in few packs, and predict that fold."""
-    examples, likelihood = trainer.examples, trainer.likelihood
+    setup = training.setup
+    examples, likelihood = setup.examples, setup.likelihood
     used = range(min(folds, math.ceil(folds * _ENOUGH_HELD_OUT / len(examples))))
     teams = {
         (l2, fold): [
@@ -151,9 +168,9 @@ def predict_held_out(
         ]
         for l2, fold in product(candidates, used)
     }
-    pilots, weights = [*chain(*teams.values())], sum(map(torch.numel, trainer.sample.parameters()))
+    pilots, weights = [*chain(*teams.values())], sum(map(torch.numel, setup.sample.parameters()))
     packs = (pilots[span] for span in spans(len(pilots), max(1, _WEIGHTS_AT_ONCE // weights)))
-    networks = chain.from_iterable(trainer.train(pack, recipe)[0] for pack in packs)
+    networks = chain.from_iterable(training.train(pack)[0] for pack in packs)
     seen: dict[float, list[HeldOut]] = {l2: [] for l2 in candidates}
     for (l2, _), team in teams.items():
         held_out = examples[team[0].held_out(len(examples))]

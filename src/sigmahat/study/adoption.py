@@ -8,8 +8,10 @@ import numpy as np
 from sigmahat.core import storage
 from sigmahat.core.training_rows import TrainingRows
 from sigmahat.ensemble.ensemble import Ensemble
-from sigmahat.ensemble.fitting import MemberTrainer
+from sigmahat.ensemble.fitting import Setup
 from sigmahat.ensemble.noise import cross_validated
+from sigmahat.ensemble.packed import PackedTraining
+from sigmahat.ensemble.recipe import OwnRecipe, Recipe
 from sigmahat.study.population import STATISTICS, Population, members
 from sigmahat.study.problem import LearningProblem, on_a_device
 from sigmahat.study.saved_networks import SavedPack, is_trained, saved_packs
@@ -31,7 +33,8 @@ def adopt(split: Split, population: Population, data: Path, tuned: Path | None, 
             if not (_same_data(pack, data) and (ensemble := _if_unchanged(stored, pack, problem))):
                 print(f"Left {pack.folder}: the data or the model are not those it was trained on.")
                 continue
-            if tuned and ensemble.recipe and not _share_l2(ensemble.recipe.l2, tuned):
+            recipe = ensemble.recipe
+            if tuned and isinstance(recipe, Recipe) and not _share_l2(recipe.l2, tuned):
                 print(f"Left {pack.folder}: cross-validation has since chosen another λ.")
                 continue
             if stored.header["format"] < 3:
@@ -61,7 +64,8 @@ def _if_unchanged(
     except ValueError:  # another architecture
         return None
     then, now = storage.read(pack.folder / STATISTICS).arrays, problem.statistics(ensemble, 0)
-    same = math.isclose(now.get("cost", math.nan), then.get("cost", [0])[0], rel_tol=_ROUNDING)
+    name = next(iter(now)) if isinstance(ensemble.recipe, OwnRecipe) else "cost"  # which needs λ
+    same = math.isclose(now.get(name, math.nan), then.get(name, [0])[0], rel_tol=_ROUNDING)
     return ensemble if same else None
 
 
@@ -77,8 +81,8 @@ def _share_l2(l2: float, tuned: Path) -> bool:
 def _bring_up_to_date(ensemble: Ensemble, problem: LearningProblem) -> None:
     """Format 2 has no bound on a probability's σ, and a gaussian noise from the fitted rows."""
     ensemble.bounded, ensemble.rows = True, TrainingRows.of(problem.train, problem.train)
-    if ensemble.noise_inferred and ensemble.recipe and not (first := ensemble.members[0]).resample:
+    recipe, first = ensemble.recipe, ensemble.members[0]
+    if ensemble.noise_inferred and isinstance(recipe, Recipe) and not first.resample:
         given = problem.make_model, problem.train, problem.likelihood, first, problem.device
-        ensemble.likelihood = cross_validated(
-            MemberTrainer.open(*given), ensemble.recipe, first.seed
-        )
+        training = PackedTraining(Setup.open(*given), recipe)
+        ensemble.likelihood = cross_validated(training, first.seed)

@@ -75,7 +75,7 @@ def provenance(split: Split, population: Population | None) -> dict[str, str]:
     files += [Path(inspect.getfile(own.train))] if own.train else []
     files += [locate(study.model.source)[0]] if study.model.source in BUILT_IN else []
     code = code_key(files, () if study.model.weights else _WITHOUT_DELTA)
-    recipe = None if own.own_recipe else dict(study.training)
+    recipe = None if own.own_recipe else study.training.in_use()
     return {
         "the model": digest(_model(study)),
         "the training settings": digest(split.seed, recipe, dict(own.options)),

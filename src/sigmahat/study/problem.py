@@ -16,8 +16,10 @@ from sigmahat.core.likelihoods import Likelihood, make_likelihood
 from sigmahat.core.prediction import Prediction
 from sigmahat.data.splits import Splits
 from sigmahat.ensemble.ensemble import Ensemble
+from sigmahat.ensemble.fitting import lightning_package
+from sigmahat.ensemble.recipe import Recipe
 from sigmahat.evaluate.training_statistics import training_statistics
-from sigmahat.models.sources import model_factory
+from sigmahat.models.sources import model_factory, require_watched
 from sigmahat.study.config.study import Study
 from sigmahat.study.devices import claimed_device
 from sigmahat.study.population import members
@@ -29,7 +31,7 @@ class LearningProblem:
     data: Splits
     device: torch.device
     l2: float | None = None
-    """None where it is not known: before it is chosen, or for weights from elsewhere."""
+    """None where it is not known: before it is chosen, or for a user's own training."""
 
     @cached_property
     def train(self) -> Examples:
@@ -67,6 +69,23 @@ class LearningProblem:
         model = self._factory()
         return model.to(self.device) if isinstance(model, nn.Module) else model
 
+    def require_trainable(self) -> None:
+        """What only building the model can show, which planning a study never does."""
+        require_watched(*self.architecture, self.watched)
+        model, has_options = self.study.model, self.study.training.trainer is not None
+        if model.weights or has_options == bool(lightning_package(self.make_model)):
+            return
+        if has_options:
+            raise ValueError(
+                "training.trainer is for a LightningModule that defines training_step, and "
+                f"{model.source} returns none. Remove training.trainer."
+            )
+        raise ValueError(
+            f"{model.source} returns a LightningModule, which trains by its own training_step. "
+            "Give its Trainer's options, as in `training: {trainer: {max_epochs: 30}}`. To have "
+            "sigmahat's recipe instead, return the plain network that the module holds."
+        )
+
     def networks(self, packs: Sequence[Path], numbers: range) -> Ensemble:
         """These members of a population, from the `packs` that `train` declares."""
         held = [path for path in packs if set(members(path.parent.name)) & set(numbers)]
@@ -80,10 +99,8 @@ class LearningProblem:
             ensemble.networks[position],
             ensemble.members[position].rows(len(self.train)),
         )
-        l2, units = (
-            ensemble.recipe.l2 if ensemble.recipe else self.l2,
-            self.data.encoder.target_scale,
-        )
+        l2 = ensemble.recipe.l2 if isinstance(ensemble.recipe, Recipe) else self.l2
+        units = self.data.encoder.target_scale
         return training_statistics(
             network, rows, (self.train, self.test), self.likelihood, l2, units
         )

@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from sigmahat.core.choices import VARIANCE_HEADS, require_choice
-from sigmahat.ensemble.recipe import Recipe, Schedule
+from sigmahat.ensemble.recipe import TRAINER_LIMITS, Recipe, Schedule
 
 PAPER_L2 = 0.01
 SECOND_SETS = ("mnist", "fashion-mnist", "cifar10")
@@ -74,7 +74,8 @@ class Training(Section):
     l2: float | Literal["auto"] | None = Field(
         default=PAPER_L2,
         description="λ, for training and for all estimators but `refit`. `auto` chooses it by "
-        "cross-validation. With `model.weights` it is inferred from them, unless you give a number",
+        "cross-validation. With `model.weights` or `trainer` it is inferred from the weights, "
+        "unless you give a number",
     )
     steps: int = Field(default=Recipe.steps, description="Of Adam")
     batch_size: int = Field(default=Recipe.batch_size, description="Rows per step")
@@ -99,16 +100,45 @@ class Training(Section):
         description="Remove units as they die. Faster under a strong λ, but under the paper's "
         "recipe dead units come back, so it changes the method. Members then train one at a time",
     )
+    trainer: dict[str, Any] | None = Field(
+        default=None,
+        description="Options of Lightning's `Trainer`, such as `{max_epochs: 30}`, for a model "
+        "that [trains by its own `training_step`](own-training.md#in-a-study). Of the keys above, "
+        "only `batch_size` and `shuffle` then affect training",
+    )
+
+    @field_validator("trainer")
+    @classmethod
+    def _read_numbers(cls, options: dict[str, Any] | None) -> dict[str, Any] | None:
+        return options and {key: _as_number(value) for key, value in options.items()}
 
     @model_validator(mode="after")
     def _check_as_recipe(self) -> Self:
         if self.l2 == 0:
             raise ValueError("training.l2 must be positive: the Delta method needs λ. Try auto.")
         self.recipe(self.l2 if isinstance(self.l2, float) else 0)
+        if self.trainer is not None:
+            self._check_as_own(self.trainer)
         return self
 
+    def _check_as_own(self, trainer: dict[str, Any]) -> None:
+        fields, used = type(self).model_fields, self.in_use()
+        if ignored := [k for k, value in self if k not in used and value != fields[k].default]:
+            raise ValueError(
+                f"{', '.join(ignored)} would be ignored, because with `trainer` the model trains "
+                "by its own training_step. Set such things in the module or under `trainer`."
+            )
+        if not trainer.keys() & TRAINER_LIMITS:
+            raise ValueError("Say how long to train, as in `trainer: {max_epochs: 30}`.")
+
+    def in_use(self) -> dict[str, Any]:
+        """The settings of our recipe, or else those of the model's own training."""
+        if self.trainer is None:
+            return {name: value for name, value in self if name != "trainer"}
+        return {name: getattr(self, name) for name in ("l2", "batch_size", "shuffle", "trainer")}
+
     def recipe(self, l2: float) -> Recipe:
-        return Recipe(l2, **{name: value for name, value in self if name != "l2"})
+        return Recipe(l2, **{name: value for name, value in self if name not in ("l2", "trainer")})
 
 
 class Quality(Section):

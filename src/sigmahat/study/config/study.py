@@ -77,8 +77,12 @@ class _Common(Section):
                 raise ValueError("model.variance needs likelihood: heteroscedastic.")
         if self.model.weights:
             self._train_nothing()
+        elif self.training.trainer is not None:
+            self._leave_l2_unknown()
         elif self.training.l2 is None:
             self.training.l2 = sections.PAPER_L2
+        if self.training.trainer is not None and self.benchmark.sets:
+            raise ValueError("A benchmark trains by sigmahat's recipes. Remove training.trainer.")
         for method in self.benchmark.methods:
             require_choice("method", method, [n for kind in method_kinds() for n in kind.variants])
         for kind in method_kinds():
@@ -97,8 +101,11 @@ class _Common(Section):
         if kind in ("npz", "function"):
             data.standardise = bool(data.standardise)
         data.calibration_share = data.calibration_share or 0  # the network may have seen any row
+        self._leave_l2_unknown()
+
+    def _leave_l2_unknown(self) -> None:
         if "l2" not in self.training.model_fields_set or self.training.l2 == "auto":
-            self.training.l2 = None  # unknown: there is no training to cross-validate
+            self.training.l2 = None  # no training of ours has one to cross-validate
 
     @property
     def folder(self) -> Path:

@@ -70,6 +70,11 @@ class DeepEnsemble(Method):
     def complete(cls, study: Study) -> None:
         if study.model.weights:
             study.ensemble.members = 0
+        if study.training.trainer is not None and (study.ensemble.fgsm or study.ensemble.tuned):
+            raise ValueError(
+                "ensemble.fgsm and ensemble.tuned change sigmahat's recipe, which a model with "
+                "training.trainer does not use. Remove them."
+            )
         if (
             study.ensemble.tuned
             and study.likelihood != "heteroscedastic"

@@ -12,7 +12,7 @@ from sigmahat.core import storage
 from sigmahat.core.examples import Examples
 from sigmahat.ensemble.checkpoint import remove_checkpoint
 from sigmahat.ensemble.ensemble import Ensemble
-from sigmahat.models.sources import require_watched
+from sigmahat.ensemble.recipe import Recipe
 from sigmahat.study.devices import describe, timed
 from sigmahat.study.job import Job
 from sigmahat.study.keys import THE_DATA, provenance
@@ -25,7 +25,7 @@ def run(job: Job, data: Path, tuned: Path | None, statistics: Path) -> None:
     population, saved = job.population, statistics.with_name(storage.PREDICTOR_FILE)
     with on_a_device(job.split.study, data, tuned) as problem:
         if not saved.exists():
-            require_watched(*problem.architecture, problem.watched)
+            problem.require_trainable()
             _train(job, problem, saved)
         remove_checkpoint(saved.with_name(CHECKPOINT))
         ensemble = Ensemble.restore(stored := storage.read(saved), problem.make_model)
@@ -70,10 +70,17 @@ def _train(job: Job, problem: LearningProblem, saved: Path) -> None:
     train, examples = population.train or _as_it_is, _training_rows(job, problem)
     ensemble, seconds = timed(problem.device, lambda: train(problem, examples, **options))
     if steps_seen:  # a resumed job is charged for the steps that it inherited, at its own pace
-        seconds *= len(ensemble.history) / len(steps_seen)
+        seconds *= max(1, _reports_in_all(ensemble) / len(steps_seen))
     header, arrays = ensemble.stored()
     cost = {"train_s": seconds / len(ensemble), "device": describe(problem.device)}
     job.write(saved, header | cost, arrays)
+
+
+def _reports_in_all(ensemble: Ensemble) -> int:
+    """Packed members report their costs together, and others each on its own."""
+    if isinstance(ensemble.recipe, Recipe):
+        return len(ensemble.history)
+    return int(np.isfinite(list(ensemble.history.values())).sum())
 
 
 def _as_it_is(problem: LearningProblem, examples: Examples, **options: Any) -> Ensemble:
@@ -82,7 +89,9 @@ def _as_it_is(problem: LearningProblem, examples: Examples, **options: Any) -> E
 
 def _options(population: Population, problem: LearningProblem) -> dict[str, Any]:
     study = problem.study
-    options = {} if population.own_recipe else dict(study.training) | {"l2": problem.l2}
+    options = {} if population.own_recipe else study.training.in_use() | {"l2": problem.l2}
+    if "trainer" in options:
+        del options["l2"]  # it is for the Delta method alone
     options |= {"likelihood": study.likelihood, "variance": study.model.variance}
     options |= {"population": population.name, "device": problem.device, **population.options}
     epsilon: Any = options.get("fgsm", False)

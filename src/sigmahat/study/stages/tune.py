@@ -5,7 +5,6 @@ from pathlib import Path
 
 import sigmahat.ensemble.trainer  # noqa: F401 (Lightning loads before the job is forked and timed)
 from sigmahat.ensemble.tuning import choose_l2
-from sigmahat.models.sources import require_watched
 from sigmahat.study.devices import timed
 from sigmahat.study.job import Job
 from sigmahat.study.problem import on_a_device
@@ -13,7 +12,7 @@ from sigmahat.study.problem import on_a_device
 
 def run(job: Job, data: Path, tuned: Path) -> None:
     with on_a_device(job.split.study, data) as problem:
-        require_watched(*problem.architecture, problem.watched)
+        problem.require_trainable()
         given = problem.make_model, problem.train, problem.likelihood
         search = partial(choose_l2, *given, problem.study.training.recipe(0), job.split.seed)
         l2, seconds = timed(problem.device, lambda: search(problem.device))

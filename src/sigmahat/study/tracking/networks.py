@@ -1,6 +1,7 @@
 """A run for each network of a pack, whether it is training or trained."""
 
 import json
+import math
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -31,7 +32,7 @@ def mirror_pack(tracker: Tracker, pack: Path) -> bool:
             f"{population}-{number:03}",
             {"population": population, "member": number},
             {name: column[at] for name, column in columns.items()},
-            {step: row[at] for step, row in costs.items()},
+            {step: row[at] for step, row in costs.items() if math.isfinite(row[at])},
         )
         folder = local_store.folder_of(run.location)
         lost = folder and not (folder / CHECKPOINT).exists()

@@ -133,7 +133,9 @@ def _settings(study: Study) -> dict[str, Any]:
     given = study.model_dump(mode="json")
     options = {f"model.{name}": value for name, value in given["model"]["options"].items()}
     sources = {name: given[name]["source"] for name in ("data", "model")}
-    return sources | {k: given[k] for k in ("likelihood", "seed")} | options | given["training"]
+    training = {name: given["training"][name] for name in study.training.in_use()}
+    training |= {f"trainer.{name}": value for name, value in training.pop("trainer", {}).items()}
+    return sources | {k: given[k] for k in ("likelihood", "seed")} | options | training
 
 
 def _training_key(study: Study) -> str:

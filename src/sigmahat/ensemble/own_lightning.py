@@ -1,0 +1,123 @@
+"""A LightningModule trained by its own `training_step`, with a new `Trainer` for each member."""
+
+import copy
+import inspect
+import math
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from sigmahat.core.choices import require_choice
+from sigmahat.ensemble.fitting import lightning_package
+from sigmahat.ensemble.lightning_runs import fit_with_callers_signals, on_one, without_banners
+from sigmahat.ensemble.own_training import OwnTraining, Report
+from sigmahat.ensemble.recipe import TRAINER_LIMITS, Recipe, require_count
+
+_LENGTHS = {"epochs": "max_epochs", "steps": "max_steps"}
+
+
+class LightningTraining(OwnTraining):
+    keywords = ("epochs", "steps", "batch_size", "shuffle", "trainer")
+    remedy = (
+        "a LightningModule trains by its own training_step. Set such things there, in "
+        "configure_optimizers or in trainer={...}. To have sigmahat's recipe instead, pass the "
+        "plain network that the module holds."
+    )
+
+    def _check(self) -> None:
+        settings = self.settings
+        self._lightning = import_module(lightning_package(self.setup.make_model) or "")
+        self._options = _trainer_options(settings, self._lightning.Trainer)
+        if self.data.loader is not None and settings.keys() & {"batch_size", "shuffle"}:
+            raise ValueError("Your DataLoader decides batch_size and shuffle. Set them there.")
+        require_count("batch_size", settings.get("batch_size", 1), 1)
+        with without_banners(self._lightning):
+            if self._trainer(lambda *_: None).world_size > 1:
+                raise ValueError(
+                    "A member trains in one process. Leave out devices, num_nodes and strategy, "
+                    "and share out the members with members=range(...) and device=."
+                )
+
+    def _fit(self, network: Any, rows: Tensor, report: Report) -> nn.Module:
+        batches = self._loader(rows)
+        if self.data.datamodule is not None:
+            batches = self.data.resampled_datamodule(batches)
+        with without_banners(self._lightning):
+            fit_with_callers_signals(self._trainer(report), network, batches)
+        network.trainer = None  # which holds the optimiser's state and the data
+        return network
+
+    def _loader(self, rows: Tensor) -> DataLoader[Any]:
+        if self.data.loader is not None:
+            return self.data.resampled_loader(rows, self.setup.sample)
+        size = int(self.settings.get("batch_size", Recipe.batch_size))
+        shuffle = self.settings.get("shuffle", Recipe.shuffle)
+        return DataLoader(self.data.dataset(rows, self.setup.sample), size, shuffle)
+
+    def _trainer(self, report: Report) -> Any:
+        options = copy.deepcopy(self._options)  # callbacks such as EarlyStopping have a memory
+        given, kinds = options.pop("callbacks", None) or [], self._lightning.callbacks
+        callbacks = list(given) if isinstance(given, list | tuple) else [given]
+        # Hundreds of members should leave no files and draw no bars that nobody asked for.
+        asked = {
+            "enable_checkpointing": any(isinstance(c, kinds.Checkpoint) for c in callbacks),
+            "enable_progress_bar": any(isinstance(c, kinds.ProgressBar) for c in callbacks),
+        }
+        defaults = on_one(self._lightning, self.setup.device)
+        defaults |= {"logger": False, "enable_model_summary": False}
+        if "accelerator" in options:
+            defaults["devices"] = 1
+        curve = type("LossCurve", (_LossCurve, kinds.Callback), {})(report)
+        return self._lightning.Trainer(**defaults | asked | options, callbacks=[*callbacks, curve])
+
+
+class _LossCurve:
+    """Reports each epoch's mean of the losses that `training_step` returns. Its base class is the
+    `Callback` of whichever package the module is from."""
+
+    def __init__(self, report: Report) -> None:
+        self._report, self._count = report, 0
+        self._total: Any = 0.0
+
+    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        if isinstance(loss, Tensor) and loss.numel() == 1:
+            # Summed on the device, so that no step waits for it.
+            self._total, self._count = self._total + loss.detach().float(), self._count + 1
+
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        mean = float(self._total) / self._count if self._count else math.nan
+        self._total, self._count = 0.0, 0
+        # Lightning has divided each loss by the number of batches to a step.
+        self._report(trainer.global_step, mean * trainer.accumulate_grad_batches)
+
+
+def _trainer_options(settings: Mapping[str, Any], trainer_class: type) -> dict[str, Any]:
+    if not isinstance(given := settings.get("trainer", {}), Mapping):
+        raise TypeError(
+            "Each member needs a new Trainer, so pass its options, as in "
+            "trainer={'max_epochs': 30}, and not a Trainer."
+        )
+    options = dict(given)
+    for name in options:
+        require_choice("Trainer option", name, list(inspect.signature(trainer_class).parameters))
+    for ours, theirs in _LENGTHS.items():
+        if ours in settings:
+            if theirs in options:
+                raise ValueError(f"Give {ours} or the Trainer's {theirs}, not both.")
+            require_count(ours, settings[ours], 1)
+            options[theirs] = int(settings[ours])
+    if not options.keys() & TRAINER_LIMITS:
+        raise ValueError(
+            "The LightningModule trains by its own training_step, so say for how long: pass "
+            "epochs=, or give the Trainer max_epochs, max_steps or max_time."
+        )
+    if options.get("reload_dataloaders_every_n_epochs"):
+        raise ValueError(
+            "A member keeps one resample, so its loader can't be reloaded. Leave out "
+            "reload_dataloaders_every_n_epochs, or run the Trainer yourself in train=my_loop."
+        )
+    return options

@@ -1,0 +1,164 @@
+"""Training by the user's own code, one member after another. We supply the rows and the seed."""
+
+import inspect
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sigmahat.core.choices import require_choice
+from sigmahat.core.likelihoods import Likelihood
+from sigmahat.core.network import duplicate, fingerprint
+from sigmahat.core.progress import progress_bar
+from sigmahat.core.random_state import all_seeded
+from sigmahat.core.storage import Array
+from sigmahat.core.turns import turn_lent
+from sigmahat.ensemble import saving
+from sigmahat.ensemble.checkpoint import (
+    CheckpointFile,
+    CostListener,
+    History,
+    digest_of,
+    history_arrays,
+    history_from,
+)
+from sigmahat.ensemble.fitting import Factory, Setup
+from sigmahat.ensemble.members import Member
+from sigmahat.ensemble.own_data import OwnData
+from sigmahat.ensemble.recipe import OwnRecipe, Recipe, described
+from sigmahat.ensemble.same_architecture import numbers_in
+from sigmahat.ensemble.training import Training
+
+Report = Callable[[int, float], None]
+"""Told the number of steps that one member has taken, and its loss."""
+
+
+class OwnTraining(Training):
+    recipe: OwnRecipe
+    keywords: tuple[str, ...]
+    """The settings that it takes."""
+    remedy: str
+    """For a setting of our recipe."""
+
+    def __init__(
+        self,
+        make_model: Factory,
+        data: Any,
+        likelihood: Likelihood,
+        member: Member,
+        device: torch.device | str | None,
+        settings: Mapping[str, Any],
+    ) -> None:
+        ours = {*Recipe.__dataclass_fields__, "epochs", "trainer"}
+        if ignored := [key for key in settings if key in ours and key not in self.keywords]:
+            raise ValueError(f"{', '.join(ignored)} would be ignored, because {self.remedy}")
+        for key in settings:
+            require_choice("training setting", key, self.keywords)
+        self.settings, self.recipe = settings, OwnRecipe(described(settings), settings)
+        self.data = data if isinstance(data, OwnData) else OwnData(data)
+        if likelihood.needs_noise:  # which comes from the rows that a member lacks
+            self.data.require_order_kept()
+        self.setup = Setup.open(make_model, self.data.examples, likelihood, member, device)
+        self._check()
+
+    @abstractmethod
+    def _check(self) -> None:
+        """Refuse settings that can't work."""
+
+    @abstractmethod
+    def _fit(self, network: nn.Module, rows: Tensor, report: Report) -> nn.Module:
+        """The network, trained on these rows."""
+
+    def train(
+        self,
+        members: Sequence[Member],
+        listener: CostListener | None = None,
+        checkpoint: Path | None = None,
+    ) -> tuple[list[nn.Module], History]:
+        networks: list[nn.Module] = []
+        history: History = {}
+        file = CheckpointFile(checkpoint, self._key(members)) if checkpoint else None
+        if file and (stored := file.latest()):
+            done = members[: int(stored.arrays["finished"])]
+            networks = saving.unpack_networks(stored, done, self.setup.make_model)
+            networks, history = [n.to(self.setup.device) for n in networks], history_from(stored)
+
+        def report(step: int, loss: float) -> None:
+            history.setdefault(step, [math.nan] * len(members))[len(networks)] = loss
+            with turn_lent():  # other threads may predict, and the listener may wait for them
+                if listener:
+                    listener(step, list(history[step]))
+
+        def state() -> dict[str, Array]:
+            count = {"finished": torch.tensor(len(networks)).numpy()}
+            return saving.pack_networks(networks) | history_arrays(history) | count
+
+        with progress_bar(f"Training {members[0].population}", len(members), "members") as bar:
+            for member in members[len(networks) :]:
+                networks.append(self._trained(member, report))
+                bar.update(len(networks) - bar.n)
+                if file:
+                    file.save_if_due(state)
+        return networks, dict(sorted(history.items()))
+
+    def _trained(self, member: Member, report: Report) -> nn.Module:
+        setup, name = self.setup, f"Member {member.index} of {member.population!r}"
+        # Not a working copy, which would take the sparse gradients from a user's SparseAdam.
+        network = member.build(setup.make_model, duplicate).to(setup.device)
+        untrained = fingerprint(network.to(dtype := next(setup.sample.parameters()).dtype))
+        with all_seeded(member.training_seed, setup.device):
+            network = self._fit(network, member.rows(len(setup.examples)), report)
+        network.to(setup.device, dtype).zero_grad()
+        if not all(weight.isfinite().all() for weight in network.parameters()):
+            raise FloatingPointError(
+                f"{name} diverged. Lower the learning rate, or standardise the inputs and targets."
+            )
+        if fingerprint(network) == untrained:
+            raise ValueError(
+                f"{name} has the same weights after training as before. Make the optimiser from "
+                "the parameters of the model that is being trained, and take at least one step."
+            )
+        return network.eval()
+
+    def _key(self, members: Sequence[Member]) -> str:
+        """Of all that can be seen of the user's training, so that an edit is not resumed."""
+        sample, examples, loader = self.setup.sample, self.setup.examples, self.data.loader
+        loop = self.settings.get("train")
+        code = [_source(each) for each in (type(sample), getattr(loop, "func", loop))]
+        batches = loader and [loader.batch_size, loader.drop_last, loader.sampler]
+        given = described([self.settings, getattr(sample, "hparams", {}), batches], in_full=True)
+        settings = members, given, code, numbers_in(sample), fingerprint(sample)
+        return digest_of(settings, (examples.inputs, examples.targets))
+
+
+class LoopTraining(OwnTraining):
+    keywords = ("train",)
+    remedy = "train= does the training. Set such things in your loop."
+
+    def _check(self) -> None:
+        try:
+            inspect.signature(self.settings["train"]).bind("model", "dataset")
+        except TypeError:
+            raise TypeError(
+                "train must be a function of (model, dataset) that trains the model. Fix any "
+                "further arguments with functools.partial."
+            ) from None
+
+    def require_heard(self, listener: CostListener | None) -> None:
+        if listener:
+            raise ValueError("on_progress can't see inside train=. Report from your loop instead.")
+
+    def _fit(self, network: nn.Module, rows: Tensor, report: Report) -> nn.Module:
+        result = self.settings["train"](network, self.data.dataset(rows, self.setup.sample))
+        return result if isinstance(result, nn.Module) else network
+
+
+def _source(code: Any) -> str:
+    with suppress(TypeError, OSError):  # as for what was typed at a prompt
+        return inspect.getsource(code)
+    return ""

@@ -1,0 +1,53 @@
+"""Training by our recipe, many members at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import nn
+
+from sigmahat.ensemble.checkpoint import CostListener, History
+from sigmahat.ensemble.fitting import Setup
+from sigmahat.ensemble.groups import form_groups
+from sigmahat.ensemble.members import Member
+from sigmahat.ensemble.recipe import Recipe
+from sigmahat.ensemble.steps import Task
+from sigmahat.ensemble.training import Training
+
+
+@dataclass
+class PackedTraining(Training):
+    setup: Setup
+    recipe: Recipe
+    variance_scale: float = 1.0
+    variance_floor: Sequence[float] = ()
+
+    def train(
+        self,
+        members: Sequence[Member],
+        listener: CostListener | None = None,
+        checkpoint: Path | None = None,
+    ) -> tuple[list[nn.Module], History]:
+        # Imported here because Lightning takes seconds to load and prediction has no use for it.
+        from sigmahat.ensemble.trainer import train
+
+        task = Task(self.setup.examples, self.setup.likelihood, self.recipe)
+        built = (member.build(self.setup.make_model).to(task.device) for member in members)
+        networks = list(map(_in_training_mode, built))
+        history = train(form_groups(members, networks, task), listener, checkpoint)
+        return [network.eval() for network in networks], history
+
+
+def _in_training_mode(network: nn.Module) -> nn.Module:
+    """Parts that come in evaluation mode stay in it. If the whole network does, as one that was
+    just loaded may, that shows no intent, and only its frozen parts stay."""
+    parts = [network] if network.training else filter(_is_frozen, network.modules())
+    resting = [layer for part in parts for layer in part.modules() if not layer.training]
+    network.train()  # which the user may have overridden
+    for layer in resting:
+        layer.training = False
+    return network
+
+
+def _is_frozen(part: nn.Module) -> bool:
+    return {weight.requires_grad for weight in part.parameters()} == {False}
