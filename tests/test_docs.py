@@ -5,13 +5,21 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 
 
+def run_page(name):
+    scope, page = {"__name__": name}, (ROOT / "docs" / name).read_text(encoding="utf-8")
+    for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(code, scope)
+    return scope
+
+
+def test_the_page_on_own_training_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert len(run_page("own-training.md")["looped"]) == 5
+
+
 def test_the_library_page_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    scope = {}
-    for code in re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/library.md").read_text(), re.DOTALL
-    ):
-        exec(code, scope)
+    scope = run_page("library.md")
     assert scope["fit"].r2 > 0.7
     assert scope["joint"].shape == (5, 10, 5, 10)
     assert scope["again"].rank == scope["both"].rank

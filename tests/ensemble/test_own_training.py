@@ -1,9 +1,11 @@
-"""A user's LightningModule or loop trains as written, on the rows and from the seed that we give."""
+"""A user's LightningModule or loop trains as written, on our rows and from our seed."""
 
 import math
+import random
 from functools import partial
 
 import lightning
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping
@@ -198,6 +200,12 @@ def test_the_older_package_and_a_sparse_optimiser():
     assert ensemble.predict(tokens).epistemic_std.min() > 0
 
 
+def test_packs_whose_members_stopped_at_other_steps_can_be_joined():
+    parts = [fit(Classifier, (X, Y), members=range(n, n + 1), epochs=n) for n in (1, 2)]
+    history = sh.Ensemble.joined(parts).history
+    assert [list(map(math.isnan, costs)) for costs in history.values()] == [[0, 0], [1, 0]]
+
+
 def test_progress_is_each_epochs_mean_loss():
     class Counting(Classifier):
         def training_step(self, batch, batch_idx):
@@ -250,6 +258,21 @@ def test_the_gaussian_noise_comes_from_the_users_training(settings, resample):
     assert 0.2 < ensemble.predict(X).aleatoric_std.mean() < 0.45
 
 
+def test_a_variance_head_that_the_loop_reads_otherwise_is_refused():
+    def nll(outputs, y):
+        return functional.gaussian_nll_loss(outputs[:, 0], y, outputs[:, 1].exp())
+
+    def make():
+        model = linear()
+        model.bias.data[1] = 4.5  # near the right log variance, and far from the right softplus
+        return model
+
+    own = partial(fit, make, (X, 10 * torch.randn(40)), likelihood="heteroscedastic")
+    with pytest.raises(ValueError, match="variance='log_variance'"):
+        own(train=partial(my_loop, loss=nll))
+    own(train=partial(my_loop, loss=nll), variance="log_variance")
+
+
 @each_way
 def test_a_hybrid(make, settings, tmp_path):
     loader = DataLoader(TensorDataset(X, Y), 16, shuffle=True, drop_last=True)
@@ -279,21 +302,60 @@ def test_a_killed_loop_goes_on_after_its_last_whole_member(tmp_path, monkeypatch
     assert not list(tmp_path.iterdir())
 
 
-def test_a_killed_module_is_resumed_unless_it_has_changed(tmp_path, monkeypatch):
+class Intricate(Classifier):
+    """With state in a scheduler, a callback, its flags and each random generator."""
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) * (1 + random.random() + np.random.rand())  # noqa: NPY002
+
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.net[0].requires_grad_(False)
+
+    def val_dataloader(self):
+        return DataLoader(Jittered(), 20)
+
+    def validation_step(self, batch):
+        self.log("val_loss", float(self.current_epoch))
+
+    def configure_callbacks(self):
+        return EarlyStopping("val_loss", patience=4)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), self.hparams.rate)
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=1)
+        schedule = {"scheduler": plateau, "monitor": "val_loss"}
+        return {"optimizer": optimizer, "lr_scheduler": schedule}
+
+
+@pytest.mark.parametrize(
+    ("make", "length", "last"),
+    [(Intricate, {"epochs": 9}, 3), (Intricate, {"epochs": 9}, 9), (Classifier, {"steps": 14}, 8)],
+)
+def test_a_killed_module_goes_on_from_its_last_whole_epoch(
+    make, length, last, tmp_path, monkeypatch
+):
     monkeypatch.setattr(checkpoint, "SECONDS_BETWEEN", 0)
     steps = []
 
     def listen(step, costs):
         steps.append(step)
-        if len(steps) == 3:
+        if len(steps) == last:
             raise KeyboardInterrupt
 
-    again = partial(fit, data=(X, Y), epochs=2, on_progress=listen, checkpoint=tmp_path / "part")
+    whole = partial(fit, make, DataLoader(Jittered(), 16, shuffle=True), resample=True, **length)
     with pytest.raises(KeyboardInterrupt):
-        again(Classifier)
-    resumed, unbroken = again(Classifier, keep_checkpoint=True), fit(Classifier, (X, Y), epochs=2)
+        whole(on_progress=listen, checkpoint=tmp_path / "part")
+    resumed, unbroken = whole(on_progress=listen, checkpoint=tmp_path / "part"), whole()
     assert_same(resumed.networks, unbroken.networks)
-    assert (resumed.history, len(steps)) == (unbroken.history, 5)
+    assert resumed.history == unbroken.history
+    assert len(steps) == 2 * 5 + 1  # only the epoch that was cut short is repeated
+
+
+def test_the_checkpoint_of_another_module_is_not_used(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint, "SECONDS_BETWEEN", 0)
+    again = partial(fit, data=(X, Y), members=1, epochs=1, checkpoint=tmp_path / "part")
+    again(Classifier, keep_checkpoint=True)
     with pytest.warns(UserWarning, match="is not used"):
         again(lambda: Classifier(rate=0.2))
 
@@ -306,7 +368,7 @@ MISTAKES = {
     "Did you mean 'max_epochs'": (Classifier, {"trainer": {"max_epoch": 2}}),
     "one process": (Classifier, {"epochs": 1, "trainer": {"accelerator": "cpu", "devices": 2}}),
     "Your DataLoader decides": (Classifier, {"epochs": 1, "batch_size": 4, "data": LOADER}),
-    "sampler of your own|batch_sampler of your own": (
+    "batch_sampler of your own": (
         Classifier,
         {"epochs": 1, "data": DataLoader(LOADER.dataset, batch_sampler=[[0, 1], [2]])},
     ),

@@ -37,10 +37,24 @@ def all_seeded(seed: int, device: torch.device) -> Iterator[None]:
             np.random.set_state(numpys)  # noqa: NPY002
 
 
+def generator_states(device: torch.device) -> list[Any]:
+    """All that `restore_generators` needs."""
+    gpus = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    numpys = np.random.get_state(legacy=False)  # noqa: NPY002
+    return [random.getstate(), numpys, torch.get_rng_state(), *gpus]
+
+
+def restore_generators(states: list[Any], device: torch.device) -> None:
+    pythons, numpys, torchs, *gpus = states
+    random.setstate(pythons)
+    np.random.set_state(numpys)  # noqa: NPY002
+    torch.set_rng_state(torchs)
+    if gpus and device.type == "cuda":
+        torch.cuda.set_rng_state(gpus[0], device)
+
+
 def random_state(device: torch.device) -> list[Any]:
     """Differs after a draw from any of the generators."""
-    numpys: Any = np.random.get_state(legacy=False)["state"]  # noqa: NPY002
-    torchs = [torch.get_rng_state()]
-    torchs += [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
-    arrays = [*map(np.asarray, numpys.values()), *(state.numpy() for state in torchs)]
-    return [random.getstate(), *(array.tobytes() for array in arrays)]
+    pythons, numpys, *torchs = generator_states(device)
+    arrays = [*map(np.asarray, numpys["state"].values()), *(state.numpy() for state in torchs)]
+    return [pythons, *(array.tobytes() for array in arrays)]

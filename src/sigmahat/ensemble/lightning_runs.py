@@ -5,6 +5,7 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -18,12 +19,14 @@ def on_one(package: ModuleType, device: torch.device) -> dict[str, Any]:
     return {"accelerator": device.type, "devices": devices, "plugins": [environment]}
 
 
-def fit_with_callers_signals(trainer: Any, module: Any, batches: Any) -> None:
+def fit_with_callers_signals(
+    trainer: Any, module: Any, batches: Any, resume_from: Path | None = None
+) -> None:
     """Lightning would turn SIGTERM into a successful exit, and Ctrl-C into `SystemExit`."""
     vars(trainer._signal_connector)["register_signal_handlers"] = lambda: None
     on_interrupt = signal.getsignal(signal.SIGINT)
     try:
-        trainer.fit(module, batches)
+        trainer.fit(module, batches, ckpt_path=resume_from)
     except SystemExit as error:
         if not isinstance(interrupt := error.__context__, KeyboardInterrupt):
             raise

@@ -21,8 +21,9 @@ class OwnData:
     """A Dataset is read again for every batch, so that its augmentation is drawn afresh."""
 
     def __init__(self, data: Any) -> None:
-        self.datamodule = data if hasattr(data, "train_dataloader") else None
-        if self.datamodule is not None:
+        self.datamodule = None
+        if hasattr(data, "train_dataloader"):
+            self.datamodule = None if isinstance(data, nn.Module) else data
             data = _training_loader(data)
         self.loader: Any = data if isinstance(data, DataLoader) else None
         self._dataset: Any = _rows_drawn_by(data) if self.loader is not None else data

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import math
 from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
@@ -13,7 +12,9 @@ from torch.utils.data import DataLoader
 from sigmahat.core.choices import require_choice
 from sigmahat.ensemble.fitting import lightning_package
 from sigmahat.ensemble.lightning_runs import fit_with_callers_signals, on_one, without_banners
-from sigmahat.ensemble.own_training import OwnTraining, Report
+from sigmahat.ensemble.own_callbacks import LossCurve, Resumption, as_callback
+from sigmahat.ensemble.own_progress import Progress
+from sigmahat.ensemble.own_training import OwnTraining
 from sigmahat.ensemble.recipe import TRAINER_LIMITS, Recipe, require_count
 
 _LENGTHS = {"epochs": "max_epochs", "steps": "max_steps"}
@@ -35,18 +36,22 @@ class LightningTraining(OwnTraining):
             raise ValueError("Your DataLoader decides batch_size and shuffle. Set them there.")
         require_count("batch_size", settings.get("batch_size", 1), 1)
         with without_banners(self._lightning):
-            if self._trainer(lambda *_: None).world_size > 1:
+            if self._trainer().world_size > 1:
                 raise ValueError(
                     "A member trains in one process. Leave out devices, num_nodes and strategy, "
                     "and share out the members with members=range(...) and device=."
                 )
 
-    def _fit(self, network: Any, rows: Tensor, report: Report) -> nn.Module:
+    def _fit(self, network: Any, rows: Tensor, progress: Progress) -> nn.Module:
         batches = self._loader(rows)
         if self.data.datamodule is not None:
             batches = self.data.resampled_datamodule(batches)
-        with without_banners(self._lightning):
-            fit_with_callers_signals(self._trainer(report), network, batches)
+        resumption, curve = (
+            as_callback(kind, self._lightning.Callback, progress)
+            for kind in (Resumption, LossCurve)
+        )
+        with without_banners(self._lightning), resumption.saved_file() as file:
+            fit_with_callers_signals(self._trainer(resumption, curve), network, batches, file)
         network.trainer = None  # which holds the optimiser's state and the data
         return network
 
@@ -57,7 +62,7 @@ class LightningTraining(OwnTraining):
         shuffle = self.settings.get("shuffle", Recipe.shuffle)
         return DataLoader(self.data.dataset(rows, self.setup.sample), size, shuffle)
 
-    def _trainer(self, report: Report) -> Any:
+    def _trainer(self, *ours: Any) -> Any:
         options = copy.deepcopy(self._options)  # callbacks such as EarlyStopping have a memory
         given, kinds = options.pop("callbacks", None) or [], self._lightning.callbacks
         callbacks = list(given) if isinstance(given, list | tuple) else [given]
@@ -70,29 +75,7 @@ class LightningTraining(OwnTraining):
         defaults |= {"logger": False, "enable_model_summary": False}
         if "accelerator" in options:
             defaults["devices"] = 1
-        curve = type("LossCurve", (_LossCurve, kinds.Callback), {})(report)
-        return self._lightning.Trainer(**defaults | asked | options, callbacks=[*callbacks, curve])
-
-
-class _LossCurve:
-    """Reports each epoch's mean of the losses that `training_step` returns. Its base class is the
-    `Callback` of whichever package the module is from."""
-
-    def __init__(self, report: Report) -> None:
-        self._report, self._count = report, 0
-        self._total: Any = 0.0
-
-    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
-        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        if isinstance(loss, Tensor) and loss.numel() == 1:
-            # Summed on the device, so that no step waits for it.
-            self._total, self._count = self._total + loss.detach().float(), self._count + 1
-
-    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
-        mean = float(self._total) / self._count if self._count else math.nan
-        self._total, self._count = 0.0, 0
-        # Lightning has divided each loss by the number of batches to a step.
-        self._report(trainer.global_step, mean * trainer.accumulate_grad_batches)
+        return self._lightning.Trainer(**defaults | asked | options, callbacks=[*ours, *callbacks])
 
 
 def _trainer_options(settings: Mapping[str, Any], trainer_class: type) -> dict[str, Any]:

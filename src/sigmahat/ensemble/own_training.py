@@ -1,9 +1,8 @@
 """Training by the user's own code, one member after another. We supply the rows and the seed."""
 
 import inspect
-import math
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,30 +11,19 @@ import torch
 from torch import Tensor, nn
 
 from sigmahat.core.choices import require_choice
+from sigmahat.core.conventions import check_trained
 from sigmahat.core.likelihoods import Likelihood
 from sigmahat.core.network import duplicate, fingerprint
 from sigmahat.core.progress import progress_bar
 from sigmahat.core.random_state import all_seeded
-from sigmahat.core.storage import Array
-from sigmahat.core.turns import turn_lent
-from sigmahat.ensemble import saving
-from sigmahat.ensemble.checkpoint import (
-    CheckpointFile,
-    CostListener,
-    History,
-    digest_of,
-    history_arrays,
-    history_from,
-)
+from sigmahat.ensemble.checkpoint import CheckpointFile, CostListener, History, digest_of
 from sigmahat.ensemble.fitting import Factory, Setup
 from sigmahat.ensemble.members import Member
 from sigmahat.ensemble.own_data import OwnData
+from sigmahat.ensemble.own_progress import Progress
 from sigmahat.ensemble.recipe import OwnRecipe, Recipe, described
 from sigmahat.ensemble.same_architecture import numbers_in
 from sigmahat.ensemble.training import Training
-
-Report = Callable[[int, float], None]
-"""Told the number of steps that one member has taken, and its loss."""
 
 
 class OwnTraining(Training):
@@ -71,7 +59,7 @@ class OwnTraining(Training):
         """Refuse settings that can't work."""
 
     @abstractmethod
-    def _fit(self, network: nn.Module, rows: Tensor, report: Report) -> nn.Module:
+    def _fit(self, network: nn.Module, rows: Tensor, progress: Progress) -> nn.Module:
         """The network, trained on these rows."""
 
     def train(
@@ -80,39 +68,21 @@ class OwnTraining(Training):
         listener: CostListener | None = None,
         checkpoint: Path | None = None,
     ) -> tuple[list[nn.Module], History]:
-        networks: list[nn.Module] = []
-        history: History = {}
         file = CheckpointFile(checkpoint, self._key(members)) if checkpoint else None
-        if file and (stored := file.latest()):
-            done = members[: int(stored.arrays["finished"])]
-            networks = saving.unpack_networks(stored, done, self.setup.make_model)
-            networks, history = [n.to(self.setup.device) for n in networks], history_from(stored)
-
-        def report(step: int, loss: float) -> None:
-            history.setdefault(step, [math.nan] * len(members))[len(networks)] = loss
-            with turn_lent():  # other threads may predict, and the listener may wait for them
-                if listener:
-                    listener(step, list(history[step]))
-
-        def state() -> dict[str, Array]:
-            count = {"finished": torch.tensor(len(networks)).numpy()}
-            return saving.pack_networks(networks) | history_arrays(history) | count
-
+        progress = Progress(members, self.setup, listener, file)
         with progress_bar(f"Training {members[0].population}", len(members), "members") as bar:
-            for member in members[len(networks) :]:
-                networks.append(self._trained(member, report))
-                bar.update(len(networks) - bar.n)
-                if file:
-                    file.save_if_due(state)
-        return networks, dict(sorted(history.items()))
+            for member in members[len(progress.networks) :]:
+                progress.finish(self._trained(member, progress))
+                bar.update(len(progress.networks) - bar.n)
+        return progress.networks, dict(sorted(progress.history.items()))
 
-    def _trained(self, member: Member, report: Report) -> nn.Module:
+    def _trained(self, member: Member, progress: Progress) -> nn.Module:
         setup, name = self.setup, f"Member {member.index} of {member.population!r}"
         # Not a working copy, which would take the sparse gradients from a user's SparseAdam.
         network = member.build(setup.make_model, duplicate).to(setup.device)
         untrained = fingerprint(network.to(dtype := next(setup.sample.parameters()).dtype))
         with all_seeded(member.training_seed, setup.device):
-            network = self._fit(network, member.rows(len(setup.examples)), report)
+            network = self._fit(network, member.rows(len(setup.examples)), progress)
         network.to(setup.device, dtype).zero_grad()
         if not all(weight.isfinite().all() for weight in network.parameters()):
             raise FloatingPointError(
@@ -123,6 +93,8 @@ class OwnTraining(Training):
                 f"{name} has the same weights after training as before. Make the optimiser from "
                 "the parameters of the model that is being trained, and take at least one step."
             )
+        if not progress.networks:  # its loss may read the outputs otherwise than we do
+            check_trained(network, setup.examples, setup.likelihood)
         return network.eval()
 
     def _key(self, members: Sequence[Member]) -> str:
@@ -153,7 +125,7 @@ class LoopTraining(OwnTraining):
         if listener:
             raise ValueError("on_progress can't see inside train=. Report from your loop instead.")
 
-    def _fit(self, network: nn.Module, rows: Tensor, report: Report) -> nn.Module:
+    def _fit(self, network: nn.Module, rows: Tensor, progress: Progress) -> nn.Module:
         result = self.settings["train"](network, self.data.dataset(rows, self.setup.sample))
         return result if isinstance(result, nn.Module) else network
 

@@ -11,6 +11,7 @@ from pydantic import Field, PositiveInt, model_validator
 
 from sigmahat.core.choices import require_choice
 from sigmahat.delta.estimators import ESTIMATORS, REFIT
+from sigmahat.ensemble.recipe import Recipe
 from sigmahat.study.config.sections import Section, require_at_most
 from sigmahat.study.method import Tables, Variant
 from sigmahat.study.methods.network import OneNetwork
@@ -107,9 +108,10 @@ class DeltaMethod(OneNetwork):
         }
 
     def fit(self, networks: Ensemble, problem: LearningProblem) -> Delta:
+        from sigmahat.core.conventions import trained_here
         from sigmahat.delta.delta import Delta
 
-        with naming_config_keys():
+        with naming_config_keys(), trained_here(isinstance(networks.recipe, Recipe)):
             return Delta.fit(
                 networks.networks[0],
                 problem.train,
@@ -137,7 +139,8 @@ class DeltaMethod(OneNetwork):
         study.delta.estimators = [variant.removeprefix("delta_")]
         study.delta.max_rank, study.delta.ranks = rank, [rank]
         alone = DeltaMethod(replace(self.split, study=study))
-        return None if alone.fit_settings == self.fit_settings else alone
+        same = (alone.fit_settings, alone.ranks[-1]) == (self.fit_settings, self.ranks[-1])
+        return None if same else alone
 
     def describe(self, fitted: Delta, problem: LearningProblem) -> Tables:
         by_matrix = {
