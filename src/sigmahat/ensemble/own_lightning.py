@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from sigmahat.core.choices import require_choice
 from sigmahat.ensemble.fitting import lightning_package
 from sigmahat.ensemble.lightning_runs import fit_with_callers_signals, on_one, without_banners
-from sigmahat.ensemble.own_callbacks import LossCurve, Resumption, as_callback
+from sigmahat.ensemble.own_callback import our_callback
 from sigmahat.ensemble.own_progress import Progress
 from sigmahat.ensemble.own_training import OwnTraining
 from sigmahat.ensemble.recipe import TRAINER_LIMITS, Recipe, require_count
@@ -46,12 +46,9 @@ class LightningTraining(OwnTraining):
         batches = self._loader(rows)
         if self.data.datamodule is not None:
             batches = self.data.resampled_datamodule(batches)
-        resumption, curve = (
-            as_callback(kind, self._lightning.Callback, progress)
-            for kind in (Resumption, LossCurve)
-        )
-        with without_banners(self._lightning), resumption.saved_file() as file:
-            fit_with_callers_signals(self._trainer(resumption, curve), network, batches, file)
+        ours = our_callback(self._lightning.Callback, progress)
+        with without_banners(self._lightning), ours.saved_file() as file:
+            fit_with_callers_signals(self._trainer(ours), network, batches, file)
         network.trainer = None  # which holds the optimiser's state and the data
         return network
 

@@ -20,38 +20,32 @@ from sigmahat.core.storage import Array
 from sigmahat.ensemble.own_progress import Progress
 
 
-def as_callback(kind: type, base: type, progress: Progress) -> Any:
+def our_callback(base: type, progress: Progress) -> Any:
     """`base` is the `Callback` of whichever of Lightning's two packages the module is from."""
-    return type(kind.__name__, (kind, base), {})(progress)
+    return type("Sigmahat", (_Hooks, base), {})(progress)
 
 
-class LossCurve:
-    """Reports each epoch's mean of the losses that `training_step` returns."""
+class _Hooks:
+    # Lightning skips a hook that can't be called. Empty ones slow a small network by percents.
+    on_train_batch_start = on_before_zero_grad = on_before_optimizer_step = None
+    on_before_backward = on_after_backward = None
 
     def __init__(self, progress: Progress) -> None:
-        self._progress, self._count = progress, 0
-        self._total: Any = 0.0
+        self._progress = progress
+        self._losses: list[Tensor] = []  # left on the device, so that no step waits for it
+        self._besides: Any = None  # what Lightning's own checkpoint lacks
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if isinstance(loss, Tensor) and loss.numel() == 1:
-            # Summed on the device, so that no step waits for it.
-            self._total, self._count = self._total + loss.detach().float(), self._count + 1
+            self._losses.append(loss.detach())
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
-        mean = float(self._total) / self._count if self._count else math.nan
-        self._total, self._count = 0.0, 0
+        """Report the mean of the losses that `training_step` returned."""
+        losses, self._losses = self._losses, []
+        mean = float(torch.hstack(losses).float().mean()) if losses else math.nan
         # Lightning has divided each loss by the number of batches to a step.
         self._progress.report(trainer.global_step, mean * trainer.accumulate_grad_batches)
-
-
-class Resumption:
-    """Saves and restores at the very start of an epoch, when schedulers and callbacks are done with
-    the one before and nothing has been drawn for this one. So it must be the first callback."""
-
-    def __init__(self, progress: Progress) -> None:
-        self._progress = progress
-        self._besides: Any = None  # what Lightning's own checkpoint lacks
 
     @contextmanager
     def saved_file(self) -> Iterator[Path | None]:
@@ -73,6 +67,8 @@ class Resumption:
             yield file if self._besides else None
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
+        """Schedulers and callbacks are done with the last epoch, and nothing has been drawn for
+        this one, provided that this is the first callback."""
         if self._besides:
             self._restore(trainer, module)
         elif trainer.current_epoch:
