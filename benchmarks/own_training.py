@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import sigmahat as sh
 
-EPOCHS, MEMBERS, ROUNDS = 30, 2, 21
+EPOCHS, MEMBERS, ROUNDS = 30, 5, 9
 
 
 class Perceptron(lightning.LightningModule):
