@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from sigmahat.core.conventions import trained_here
-from sigmahat.core.examples import Examples, as_examples
+from sigmahat.core.examples import Examples
 from sigmahat.core.likelihoods import Gaussian
 from sigmahat.core.network import trainable
 from sigmahat.core.prediction import Prediction, Predictor
@@ -26,6 +26,7 @@ from sigmahat.core.storage import Stored
 from sigmahat.core.training_rows import TrainingRows
 from sigmahat.delta.delta import Delta
 from sigmahat.delta.estimators import REFIT
+from sigmahat.ensemble.choosing import fixed_examples
 from sigmahat.ensemble.ensemble import Ensemble
 from sigmahat.ensemble.fitting import Factory
 from sigmahat.ensemble.recipe import Recipe
@@ -64,11 +65,11 @@ class Hybrid(Predictor):
     ) -> "Hybrid":
         """Train `members` networks on all of `data`. Other keywords are those of `Ensemble.fit`."""
         _require_usable(members, training.get("resample", False), training)
-        if likelihood == "heteroscedastic":  # or it would tune itself, with β-NLL
+        examples, own = fixed_examples(make_model, data, training)
+        if likelihood == "heteroscedastic" and not own:  # or it would tune itself, with β-NLL
             training = {"l2": Recipe.l2} | training
-        examples = as_examples(data)
         ensemble = Ensemble.fit(
-            make_model, examples, likelihood=likelihood, members=members, **training
+            make_model, own or examples, likelihood=likelihood, members=members, **training
         )
         ensemble.rows = TrainingRows.of(data, examples)
         return cls.from_ensemble(
@@ -105,7 +106,8 @@ class Hybrid(Predictor):
         }
         work = len(examples) * sum(w.numel() for w in trainable(ensemble.networks[0]).values())
         chosen, jackknives = ensemble.networks[: max(1, _WORK // work)], []
-        with progress_bar("Jackknives", len(chosen), "members") as bar, trained_here(bool(recipe)):
+        ours = trained_here(isinstance(recipe, Recipe))
+        with progress_bar("Jackknives", len(chosen), "members") as bar, ours:
             for network in chosen:
                 delta = Delta.fit(
                     network, examples, rank=rank, weights=weights, memory_gb=memory_gb, **settings

@@ -85,7 +85,7 @@ def provenance(split: Split, population: Population | None) -> dict[str, str]:
 
 
 def training_digest(split: Split, population: Population) -> str:
-    recipe = None if population.own_recipe else dict(split.study.training)
+    recipe = None if population.own_recipe else split.study.training.in_use()
     return digest(split.seed, recipe, dict(population.options))
 
 

@@ -11,6 +11,7 @@ from pydantic import Field, PositiveInt, model_validator
 
 from sigmahat.core.choices import require_choice
 from sigmahat.delta.estimators import ESTIMATORS, REFIT
+from sigmahat.ensemble.recipe import Recipe
 from sigmahat.study.config.sections import Section, require_at_most
 from sigmahat.study.method import Tables, Variant
 from sigmahat.study.methods.network import OneNetwork
@@ -110,7 +111,7 @@ class DeltaMethod(OneNetwork):
         from sigmahat.core.conventions import trained_here
         from sigmahat.delta.delta import Delta
 
-        with naming_config_keys(), trained_here(networks.recipe is not None):
+        with naming_config_keys(), trained_here(isinstance(networks.recipe, Recipe)):
             return Delta.fit(
                 networks.networks[0],
                 problem.train,

@@ -1,0 +1,68 @@
+"""A replicate of a user's LightningModule, beside their own `Trainer.fit`."""
+
+import logging
+import statistics
+import time
+import warnings
+
+import lightning
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import sigmahat as sh
+
+EPOCHS, MEMBERS, ROUNDS = 30, 5, 9
+
+
+class Perceptron(lightning.LightningModule):
+    """Small, so that any overhead shows."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
+
+    def forward(self, x):
+        return self.net(x)
+
+    def training_step(self, batch):
+        return nn.functional.cross_entropy(self(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), 0.01)
+
+
+def theirs(loader):
+    """With all that sigmahat turns off turned off too."""
+    off = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
+    for _ in range(MEMBERS):
+        trainer = lightning.Trainer(
+            accelerator="cpu", max_epochs=EPOCHS, **dict.fromkeys(off, False)
+        )
+        trainer.fit(Perceptron(), loader)
+
+
+def ours(loader):
+    settings = {"members": MEMBERS, "resample": True, "epochs": EPOCHS, "device": "cpu"}
+    sh.Ensemble.fit(Perceptron, loader, likelihood="categorical", **settings)
+
+
+def main():
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    rows = TensorDataset(torch.randn(1300, 64), torch.randint(10, (1300,)))
+    loader, seconds = DataLoader(rows, 64, shuffle=True), {theirs: [], ours: []}
+    for number in range(ROUNDS + 1):  # the first warms up, and the order alternates against drift
+        for work in (theirs, ours)[:: (-1) ** number]:
+            start = time.process_time()
+            work(loader)
+            seconds[work] += [(time.process_time() - start) / MEMBERS] * (number > 0)
+    for work, times in seconds.items():
+        print(f"{work.__name__}: {statistics.median(times):.3f} s of processor time per network")
+    ratios = sorted(a / b for a, b in zip(seconds[ours], seconds[theirs], strict=True))
+    print(f"ratio: {statistics.median(ratios):.3f}, from {ratios[0]:.3f} to {ratios[-1]:.3f}")
+
+
+if __name__ == "__main__":
+    main()
