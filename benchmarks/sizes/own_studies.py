@@ -39,7 +39,7 @@ class OwnStudy:
         study = parse_study(settings | {"name": self.name})
         splits = read_splits(study.data.source, study.likelihood, study.data.settings, study.seed)
         problem = LearningProblem(study, splits, torch.device("cpu"), study.training.l2)
-        recipe = (study.data.source, study.model.options, dict(study.training))
+        recipe = (study.data.source, study.model.options, study.training.in_use())
         if study.training.l2 == "auto":
             given = problem.make_model, problem.train, problem.likelihood, study.training.recipe(0)
             chosen = kept(
@@ -70,7 +70,7 @@ class OwnStudy:
                     members(saved.folder.name)
                 ):
                     return problem.networks([saved.folder / STATISTICS], numbers).networks
-            options = dict(problem.study.training) | {"l2": problem.l2} | dict(population.options)
+            options = problem.study.training.in_use() | {"l2": problem.l2} | dict(population.options)
             options |= {"likelihood": problem.study.likelihood, "seed": split.seed, "device": "cpu"}
             return Ensemble.fit(
                 problem.make_model, problem.train, members=numbers, population=name, **options

@@ -53,7 +53,7 @@ def train_pack(tmp_path, monkeypatch):
             Job(stage, wildcards, fingerprint(stage, Split(study), wildcards))
             for stage in ("prepare", "train")
         )
-        prepare.run(first, None, DATA)
+        prepare.run(first, DATA)
         PACK.mkdir(parents=True, exist_ok=True)
         train.run(second, DATA, None, PACK / STATISTICS)
         return second.study
