@@ -70,7 +70,9 @@ class OwnStudy:
                     members(saved.folder.name)
                 ):
                     return problem.networks([saved.folder / STATISTICS], numbers).networks
-            options = problem.study.training.in_use() | {"l2": problem.l2} | dict(population.options)
+            options = (
+                problem.study.training.in_use() | {"l2": problem.l2} | dict(population.options)
+            )
             options |= {"likelihood": problem.study.likelihood, "seed": split.seed, "device": "cpu"}
             return Ensemble.fit(
                 problem.make_model, problem.train, members=numbers, population=name, **options
