@@ -7,6 +7,7 @@ run: install
 	$(BIN)/snakemake --cores all $(ARGS)
 
 test: lint
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-slurm: install
@@ -29,7 +30,9 @@ lint: install
 
 install: .venv/installed
 
+# pip would compile on one core. A few packages ship files that don't compile, which pip ignores too.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[dev]'
+	-$(BIN)/python -m compileall -qq -j 0 .venv/lib
 	touch $@

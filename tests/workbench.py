@@ -54,9 +54,8 @@ class Workbench:
 
     @classmethod
     def create(cls, folder):
-        skip = shutil.ignore_patterns("__pycache__")
         for name in ("src", "workflow", "profiles", "config"):
-            shutil.copytree(ROOT / name, folder / "tool" / name, ignore=skip)
+            shutil.copytree(ROOT / name, folder / "tool" / name)
         shutil.copy(ROOT / "Snakefile", folder / "tool")
         x, y = load_iris(return_X_y=True)
         x, test = (x - x.mean(0)) / x.std(0), np.arange(150) % 3 == 0
