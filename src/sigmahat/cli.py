@@ -26,6 +26,7 @@ _SPLITTING = {
     "group": "a column whose groups are never split",
     "time": "a column to split by: the latest rows are the test set",
     "image_size": "the side that images are scaled to",
+    "backbone": "a pretrained network for images: a Hugging Face name, a folder, or none",
 }
 _COLUMNS = {
     "target": "the column to predict; -1 is the last",

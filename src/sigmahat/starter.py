@@ -8,7 +8,9 @@ from typing import Any
 
 import yaml
 
+from sigmahat.data.backbone_files import USUAL_BACKBONE, backbone_files
 from sigmahat.data.catalogue import NAMED, REGRESSION
+from sigmahat.data.images import are_photos
 from sigmahat.data.sources import source_kind, source_path
 from sigmahat.data.survey import Survey, survey
 from sigmahat.models.sizing import sized_model
@@ -41,18 +43,43 @@ def start_study(data: dict[str, Any], name: str | None, likelihood: str | None) 
     file = Path(f"{name}.yaml")
     if file.exists() or file.is_symlink():
         raise FileExistsError(f"{file} already exists. Delete it, or choose another --name.")
+    data = _with_backbone(data)
     found = _survey(data, name, likelihood)
+    if found.backbone:
+        _fetch(found.backbone)
+    sizes = _sizes(found) | (_for_features(found) if found.backbone else {})
     command = f"sigmahat run --cores all --configfile {shlex.quote(str(file))}"
     text = _CONFIG.format(
         command=command,
         name=_yaml(name),
         data="\n".join(f"  {key}: {_yaml(value)}" for key, value in data.items()),
         likelihood=found.likelihood,
-        **_sizes(found),
+        **{key: _yaml(value) for key, value in sizes.items()},
     )
     with file.open("x", encoding="utf-8") as config:
         config.write(text)
     print(f"{found}\n\nWrote {file}. Next: {command}")
+
+
+def _with_backbone(data: dict[str, Any]) -> dict[str, Any]:
+    """Photos get the usual one, unless the user has chosen another, none, or a size in pixels."""
+    if data.get("backbone") == "none":
+        return {key: value for key, value in data.items() if key != "backbone"}
+    source, is_open = data["source"], data.keys().isdisjoint({"backbone", "image_size"})
+    if is_open and source_kind(source) == "images" and are_photos(source_path(source)):
+        return data | {"backbone": USUAL_BACKBONE}
+    return data
+
+
+def _fetch(backbone: str) -> None:
+    """Now, as a run may be on a cluster's nodes, which often cannot download."""
+    try:
+        backbone_files(backbone)
+    except (ValueError, OSError) as error:
+        raise ValueError(
+            f"{error}\nTo learn from the pixels instead, which is far less accurate for photos, "
+            "give `--backbone none`."
+        ) from error
 
 
 def _survey(data: dict[str, Any], name: str, likelihood: str | None) -> Survey:
@@ -80,7 +107,7 @@ def _sizes(found: Survey) -> dict[str, Any]:
     if not cheap:  # it takes a Delta fit for each member
         ensemble["hybrid"] = False
     fixed_l2 = float(f"{max(2 / rows, 0.001 if convolves else 1e-5):.1g}")
-    sizes = {
+    return {
         "model": model,
         "l2": "auto" if cheap and rows >= 10 else fixed_l2,
         "steps": 100 * round(steps / 100),
@@ -90,7 +117,21 @@ def _sizes(found: Survey) -> dict[str, Any]:
         "ensemble": ensemble,
         "bootstrap": {"replicates": 20 if cheap else 10, "kinds": [] if convolves else ["drwi"]},
     }
-    return {name: _yaml(value) for name, value in sizes.items()}
+
+
+def _for_features(found: Survey) -> dict[str, Any]:
+    """One layer on a backbone's features settles quickly, so a full bootstrap is cheap. It ends
+    in the same place from every seed, which leaves a deep ensemble nothing to measure."""
+    rows = len(found.splits.y_train)
+    return {
+        "model": {"source": "mlp", "options": {"hidden": []}},
+        "l2": "auto" if rows >= 10 else 0.1,
+        "steps": 100 * round(min(max(rows / 2, 200), 3000) / 100),
+        "learning_rate": 0.01,
+        "max_rank": 300,
+        "ensemble": {"members": 0},
+        "bootstrap": {"replicates": 100 if rows <= 20_000 else 20, "kinds": ["drwi"]},
+    }
 
 
 def _name_after(source: str) -> str:

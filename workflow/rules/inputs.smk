@@ -23,6 +23,13 @@ def results_of(w):
 # ---- Data and networks
 
 
+def photo_features(w):
+    """All splits of the same photos share those of the first."""
+    photos = graph.split(w).study.data
+    same = (name for name, split in graph.splits[w.study].items() if split.study.data == photos)
+    return [path("embed", w, split=next(same))] if photos.backbone else []
+
+
 def data(w):
     """A benchmark as a whole has none: only its splits do."""
     return [path("prepare", w)] if "split" in w.keys() or not is_benchmark(w) else []

@@ -82,6 +82,7 @@ rule export:
     """Write a predictor. Only its receipt is declared, since Snakemake deletes outputs beforehand."""
     input:
         data=data,
+        features=photo_features,
         tuned=tuned_l2,
         networks=exported_networks,
         fits=exported_fits,
@@ -101,9 +102,9 @@ rule export:
     conda:
         environment
     shell:
-        "{params.command} --data {input.data:q} --tuned {input.tuned:q}"
-        " --networks {input.networks:q} --fits {input.fits:q} --summary {input.summary:q}"
-        " --receipt {output.receipt:q} > {log:q} 2>&1"
+        "{params.command} --data {input.data:q} --features {input.features:q}"
+        " --tuned {input.tuned:q} --networks {input.networks:q} --fits {input.fits:q}"
+        " --summary {input.summary:q} --receipt {output.receipt:q} > {log:q} 2>&1"
 
 
 rule predictor:

@@ -1,5 +1,27 @@
+rule embed:
+    """Turn photos into a pretrained backbone's features. A copy of the backbone is kept beside them."""
+    output:
+        features="results/{study}/work/{split}embed-{key}/features.npz",
+    log:
+        "results/{study}/logs/{split}embed-{key}.log",
+    benchmark:
+        "results/{study}/benchmarks/{split}embed-{key}.tsv"
+    params:
+        command=command("embed"),
+    priority: 9
+    threads: lambda w: run.local_cores or threads_per_job(w)  # every other job waits for this one
+    resources:
+        **requests(minutes=240),
+    conda:
+        environment
+    shell:
+        "{params.command} --features {output.features:q} > {log:q} 2>&1"
+
+
 rule prepare:
     """Read and divide the data, and for the split `withheld/` take some classes out of training."""
+    input:
+        features=photo_features,
     output:
         data="results/{study}/work/{split}prepare-{key}/data.npz",
     log:
@@ -13,7 +35,7 @@ rule prepare:
     conda:
         environment
     shell:
-        "{params.command} --data {output.data:q} > {log:q} 2>&1"
+        "{params.command} --features {input.features:q} --data {output.data:q} > {log:q} 2>&1"
 
 
 rule fetch_unfamiliar:

@@ -45,6 +45,8 @@ class Encoder:
     """Pixels are stored as bytes and divided by this for the network. None keeps whole numbers."""
     deep_bits: int = 16
     """How many bits of a 16-bit image are in use."""
+    backbone: str | None = None
+    """The pretrained network whose features of a photo are the inputs."""
     columns: list[Column] = field(default_factory=list)
     """A table's columns, less the targets."""
     reading: dict[str, Any] = field(default_factory=dict)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -23,6 +24,7 @@ from sigmahat.data.splits import Splits
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 LARGEST_KEPT, USUAL_SIDE = 64, 32
 _SAMPLE = 500
+_THUMBNAIL = (3, 48, 48)
 _USUAL_BITS = (8, 10, 12, 14, 16)
 
 
@@ -39,7 +41,20 @@ def list_images(folder: Path) -> tuple[list[str], list[str]]:
     return images, [f"{note}{others[0]}."] if others else []
 
 
-def read_images(folder: Path, settings: Settings, seed: int) -> Splits:
+class Labelled(NamedTuple):
+    """A study's images. Those of a folder to test on come last."""
+
+    paths: list[Path]
+    classes: Array
+    class_names: list[str]
+    given_test: int
+    shape: tuple[int, int, int]
+    """That their pixels are given."""
+    deep_bits: int
+    notes: list[str]
+
+
+def labelled_images(folder: Path, settings: Settings) -> Labelled:
     paths, labels, notes = _labelled(folder)
     names, given_test = sorted_labels(set(labels)), 0
     if {"train", "test"} <= {name.lower() for name in names} or {"train", "val"} <= set(names):
@@ -59,14 +74,38 @@ def read_images(folder: Path, settings: Settings, seed: int) -> Splits:
             raise ValueError(f"{settings.test} has the class {min(new)!r}, which {folder} lacks.")
         paths, labels, notes = paths + more, labels + more_labels, notes + more_notes
         given_test = len(more)
-    require_room(f"{folder} as tensors", 4 * len(paths) * int(np.prod(shape)), "Lower image_size.")
     numbers = {name: at for at, name in enumerate(names)}
     classes = np.array([numbers[label] for label in labels])
-    rows = partition(len(paths), settings, seed, given_test=given_test, classes=classes)
     bits = _bits_in_use(paths) if deep else 16
-    encoder = Encoder(shape, ["class"], names, divisor=255, deep_bits=bits)
-    pixels = read_pixels(paths, shape, bits)
-    return replace(Splits.of(pixels.__getitem__, classes, rows, encoder), notes=notes)
+    return Labelled(paths, classes, names, given_test, shape, bits, notes)
+
+
+def read_images(
+    folder: Path, settings: Settings, seed: int, features: Array | None = None
+) -> Splits:
+    """A backbone's `features` of the `labelled_images` take the place of their pixels."""
+    paths, classes, names, given_test, shape, bits, notes = labelled_images(folder, settings)
+    rows = partition(len(paths), settings, seed, given_test=given_test, classes=classes)
+    if features is None:
+        size = 4 * len(paths) * int(np.prod(shape))
+        require_room(f"{folder} as tensors", size, "Lower image_size.")
+        encoder = Encoder(shape, ["class"], names, divisor=255, deep_bits=bits)
+        pixels = read_pixels(paths, shape, bits)
+        return replace(Splits.of(pixels.__getitem__, classes, rows, encoder), notes=notes)
+    # One scale for all features: their own would magnify those that are nearly always zero.
+    train = features[rows["train"]]
+    encoder = Encoder(
+        features.shape[1:],
+        ["class"],
+        names,
+        feature_mean=train.mean(0, float),
+        feature_scale=np.array([np.sqrt(train.var(0, float).mean()) or np.inf]),
+        deep_bits=bits,
+        backbone=settings.backbone,
+    )
+    shown = read_pixels([paths[row] for row in rows["test"]], _THUMBNAIL, bits)
+    splits = Splits.of(features.__getitem__, classes, rows, encoder)
+    return replace(splits, thumbnails=shown, notes=notes)
 
 
 def read_pixels(paths: Sequence[Path], shape: Sequence[int], deep_bits: int = 16) -> Array:
@@ -75,12 +114,27 @@ def read_pixels(paths: Sequence[Path], shape: Sequence[int], deep_bits: int = 16
     pixels = np.empty((len(paths), channels, height, width), np.uint8)
     with progress_bar("Reading images", len(paths), "images") as progress:
         for at, path in enumerate(paths):
-            with _opened(path, max(shape)) as file:
-                image = _in_bytes(ImageOps.exif_transpose(file), deep_bits)
-                image = image.convert("L" if channels == 1 else "RGB").resize((width, height))
+            image = read_image(path, max(shape), deep_bits)
+            image = image.convert("L" if channels == 1 else "RGB").resize((width, height))
             pixels[at] = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
             progress.update()
     return pixels
+
+
+def read_image(path: Path, side: int, deep_bits: int) -> Image.Image:
+    """Upright, opaque and of 8 bits. `side` is the most that will be kept of it."""
+    with _opened(path, side) as file:
+        return _in_bytes(ImageOps.exif_transpose(file), deep_bits)
+
+
+def are_photos(folder: Path) -> bool:
+    """Whether most images are too large to keep their size."""
+    paths = _labelled(folder)[0]
+    sizes = []
+    for path in paths[:: max(1, len(paths) // _SAMPLE)]:
+        with _opened(path, LARGEST_KEPT) as image:
+            sizes.append(max(image.size))
+    return bool(np.median(sizes) > LARGEST_KEPT)
 
 
 def _labelled(folder: Path) -> tuple[list[Path], list[str], list[str]]:

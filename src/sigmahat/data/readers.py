@@ -1,5 +1,6 @@
 """Read any source into its training, calibration and test rows."""
 
+from sigmahat.core.storage import Array
 from sigmahat.data.arrays import read_npz
 from sigmahat.data.functions import call_function, split_returned
 from sigmahat.data.images import read_images
@@ -18,8 +19,10 @@ def read_splits(
     settings: Settings | None = None,
     seed: int = 0,
     repeat: int = 0,
+    features: Array | None = None,
 ) -> Splits:
-    """`repeat` picks a UCI set's standard split, a simulation's sample, or another random split."""
+    """`repeat` picks a UCI set's standard split, a simulation's sample, or another random split.
+    `features` stand for a folder's images, if a backbone has computed some."""
     kind, path, settings = source_kind(source), source_path(source), settings or Settings()
     if kind == "simulated":
         return simulate(source, settings.calibration_share, seed, repeat)
@@ -32,7 +35,7 @@ def read_splits(
     if kind == "table":
         return split_table(open_table(path, settings), likelihood, settings, seed)
     if kind == "images":
-        return read_images(path, settings, seed)
+        return read_images(path, settings, seed, features)
     if kind == "published":
         return read_published(source, settings, seed)
     return read_npz(path, likelihood, settings, seed)

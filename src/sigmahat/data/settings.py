@@ -19,6 +19,7 @@ class Settings:
     sheet: str | None = None
     encoding: str = "utf-8-sig"
     image_size: int | None = None
+    backbone: str | None = None
     standardise: bool | None = None
     test: str | None = None
     group: str | None = None

@@ -24,6 +24,8 @@ class Splits:
     encoder: Encoder
     truth: Array | None = None
     """For simulated data, the true mean or class probabilities at the test inputs [n, D]."""
+    thumbnails: Array | None = None
+    """Where the inputs are features of photos, those of the test set in small, for the report."""
     notes: list[str] = field(default_factory=list)
     """What reading left out or changed."""
 

@@ -47,6 +47,8 @@ class Survey:
     """A table's inputs, before encoding."""
     hints: Sequence[str] = ()
     """How to have the targets read in another way."""
+    backbone: str | None = None
+    """It is not run for a survey, whose `splits` hold pixels."""
 
     def __str__(self) -> str:
         splits, encoder = self.splits, self.splits.encoder
@@ -57,7 +59,9 @@ class Survey:
             ),
             *splits.notes,
         ]
-        if self.values is None:
+        if self.backbone:
+            lines.append(f"Inputs: each image's features from the pretrained {self.backbone}")
+        elif self.values is None:
             lines.append(f"Inputs: {' × '.join(map(str, splits.input_shape))}")
         else:
             columns = [(c.name, _describe(c, self.values)) for c in encoder.columns]
@@ -98,7 +102,7 @@ def survey(source: str, settings: Settings, likelihood: str | None = None) -> Su
         if kind == "function":
             return Survey(likelihood, split_returned(arrays, source, likelihood, settings, 0))
     likelihood = likelihood or "categorical"
-    return Survey(likelihood, read_splits(source, likelihood, settings))
+    return Survey(likelihood, read_splits(source, likelihood, settings), backbone=settings.backbone)
 
 
 def _task_of(table: Table, settings: Settings) -> tuple[str, list[str]]:

@@ -1,6 +1,7 @@
 """Write a predictor's folder, and prove that it works before it replaces an earlier one."""
 
 import filecmp
+import shutil
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -14,13 +15,14 @@ from sigmahat.core.prediction import Prediction
 from sigmahat.core.random_state import all_seeded
 from sigmahat.core.storage import PREDICTOR_FILE, Array, scratch_for
 from sigmahat.core.turns import own_turn
+from sigmahat.data.backbone import FOLDER
 from sigmahat.delta.delta import Delta
 from sigmahat.models.copies import PATHS_REMEDY, Original, confined_to
 from sigmahat.models.sources import BUILT_IN, locate, with_arguments
 from sigmahat.models.weights import save_weights
 from sigmahat.serving import folder as layout
 from sigmahat.serving.columns import named_columns
-from sigmahat.serving.exported import Exported, open_predictor, restored
+from sigmahat.serving.exported import Exported, restored, without_backbone
 from sigmahat.serving.mlflow_files import write_mlflow_files
 
 _CPU = torch.device("cpu")
@@ -34,16 +36,19 @@ def export(
     label: str,
     sample: Array,
     watched: Sequence[Path] = (),
+    backbone: Path | None = None,
     twins: Iterable[Path] = (),
 ) -> list[str]:
     """Write a folder that `sigmahat predict` and MLflow take. Return the user's files in it.
 
     `sample` is a few of the network's inputs. `watched` are the files and folders that a user's
-    model may read. `twins` may hold the same bytes as the predictor, and then share its space.
+    model may read. `backbone` is the folder of the one that the encoder names. `twins` may hold
+    the same bytes as the predictor, and then share its space.
     """
     about, expected = {"method": method, "label": label}, _seeded_prediction(exported, sample)
     with own_turn(), layout.replacing(folder.absolute()) as scratch:
         names = _write_weights(exported, scratch)
+        names += _link_backbone(backbone, scratch) if backbone else []
         description = _write_model(exported, scratch, sample, watched)
         copied = description.get("user_code", {}).get("files", [])
         names += [f"{layout.CODE}/{name}" for name in copied]
@@ -62,6 +67,18 @@ def _write_weights(exported: Exported, folder: Path) -> list[str]:
         return [PREDICTOR_FILE]
     save_weights(base.model, folder / layout.NETWORK)
     return [PREDICTOR_FILE, layout.NETWORK]
+
+
+def _link_backbone(backbone: Path, folder: Path) -> list[str]:
+    """All of a study's predictors share its space, where the file system has links."""
+    (folder / FOLDER).mkdir()
+    names = {f"{FOLDER}/{file.name}": file for file in backbone.iterdir()}
+    for name, file in names.items():
+        try:
+            (folder / name).hardlink_to(file)
+        except OSError:
+            shutil.copyfile(file, folder / name)
+    return list(names)
 
 
 def _write_model(
@@ -105,9 +122,10 @@ def _seeded_prediction(exported: Exported, sample: Array) -> Prediction:
 def _check(
     scratch: Path, folder: Path, sample: Array, expected: Prediction, has_user_code: bool
 ) -> None:
+    """A backbone is not run again: its files are those that gave the study its features."""
     try:
         with confined_to(scratch) if has_user_code else nullcontext():
-            found = _seeded_prediction(open_predictor(scratch), sample)
+            found = _seeded_prediction(without_backbone(scratch), sample)
     except Exception as error:
         remedy = f" {PATHS_REMEDY}" if has_user_code else ""
         raise ValueError(

@@ -4,7 +4,7 @@ import io
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from sigmahat.core.prediction import Prediction, Predictor
 from sigmahat.core.progress import progress_bar
 from sigmahat.core.storage import Array
 from sigmahat.core.turns import own_turn
+from sigmahat.data.backbone import FOLDER, Backbone
 from sigmahat.data.encoder import Encoder
 from sigmahat.data.tables.files import table_of_frame
 from sigmahat.evaluate.calibration import Calibrated
@@ -43,6 +44,7 @@ class Exported:
     """The method's name in its study, and in words. Folders of format 1 have neither."""
     surroundings: Callable[[], AbstractContextManager[None]] = nullcontext
     """Where a user's model finds its modules and files."""
+    backbone: Backbone | None = None
 
     @property
     def level(self) -> float | None:
@@ -54,7 +56,7 @@ class Exported:
 
         `reading` takes a config's settings for tables, such as `dates="day-first"`.
         """
-        inputs = Inputs(self.encoder, **reading)
+        inputs = Inputs(self.encoder, self.backbone, **reading)
         table = pd.concat(map(self.table, self._batches(data, inputs)), ignore_index=True)
         for notice in inputs.notices:
             warnings.warn(notice, stacklevel=2)
@@ -64,7 +66,7 @@ class Exported:
         """Stream from one file to another, and return what the user should be told."""
         if out.exists() and data.exists() and out.samefile(data):
             raise ValueError(f"{out} is the input. Give --out another name.")
-        inputs, rows = Inputs(self.encoder, **reading), 0
+        inputs, rows = Inputs(self.encoder, self.backbone, **reading), 0
 
         def parts() -> Iterator[pd.DataFrame]:
             nonlocal rows
@@ -114,6 +116,13 @@ def open_predictor(folder: str | Path, memory_gb: float | None = None) -> Export
     A user's model file in it is run.
     """
     folder = layout.predictor_in(Path(folder))
+    exported = without_backbone(folder, memory_gb)
+    name = exported.encoder.backbone
+    return replace(exported, backbone=Backbone(folder / FOLDER, name)) if name else exported
+
+
+def without_backbone(folder: Path, memory_gb: float | None = None) -> Exported:
+    """A predictor for photos then takes only their features."""
     manifest = layout.read_manifest(folder)
     try:
         encoder, model = Encoder.from_json(manifest["encoder"]), manifest["model"]

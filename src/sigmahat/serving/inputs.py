@@ -13,6 +13,7 @@ from sigmahat.core.choices import unknown
 from sigmahat.core.storage import Array
 from sigmahat.data import images
 from sigmahat.data.arrays import checked_numbers, load_npz
+from sigmahat.data.backbone import Backbone
 from sigmahat.data.encoder import Encoder
 from sigmahat.data.settings import Settings
 from sigmahat.data.tables.features import feature_matrix
@@ -36,8 +37,8 @@ class Batch(NamedTuple):
 class Inputs:
     """Reads one source, and counts what the user should hear about."""
 
-    def __init__(self, encoder: Encoder, **reading: Any) -> None:
-        self._encoder, self._counts = encoder, Counter[str]()
+    def __init__(self, encoder: Encoder, backbone: Backbone | None = None, **reading: Any) -> None:
+        self._encoder, self._backbone, self._counts = encoder, backbone, Counter[str]()
         missing = [*encoder.reading.get("missing", ()), *reading.get("missing", ())]
         dropped = [column.name for column in encoder.columns if column.kind == "dropped"]
         drop = [*dropped, *reading.get("drop", ())]
@@ -80,11 +81,13 @@ class Inputs:
         if not takes_images(self._encoder):
             raise self._wrong_kind("images")
         for at in range(0, len(files), self._step):
-            pixels = images.read_pixels(
-                files[at : at + self._step], self._encoder.input_shape, self._encoder.deep_bits
-            )
+            part, bits = files[at : at + self._step], self._encoder.deep_bits
+            if self._backbone:
+                values = self._backbone.features(part, bits)
+            else:
+                values = images.read_pixels(part, self._encoder.input_shape, bits)
             copied = pd.DataFrame({"file": names[at : at + self._step]} if names else {})
-            yield Batch(self._encoder.inputs(pixels), copied)
+            yield Batch(self._encoder.inputs(values), copied)
 
     def of_array(self, array: Any, origin: object) -> Iterator[Batch]:
         encoder, array = self._encoder, checked_numbers(np.asarray(array), "x", origin)
@@ -171,4 +174,5 @@ class Inputs:
 
 
 def takes_images(encoder: Encoder) -> bool:
-    return encoder.divisor == 255 and encoder.input_shape[:-2] in ((1,), (3,))
+    has_pixels = encoder.divisor == 255 and encoder.input_shape[:-2] in ((1,), (3,))
+    return has_pixels or bool(encoder.backbone)

@@ -13,6 +13,7 @@ from pathlib import Path
 import pandas as pd
 import yaml
 
+from sigmahat.data.backbone import FOLDER
 from sigmahat.data.encoder import Encoder
 from sigmahat.data.user_code import UserFinder, imports, is_users_module
 from sigmahat.serving import folder as layout
@@ -54,7 +55,8 @@ def write_mlflow_files(
     }
     for name, document in documents.items():
         (folder / name).write_text(yaml.safe_dump(document), encoding="utf-8")
-    distributions = sorted({*DEPENDENCIES.values(), *_distributions_imported_by(code)})
+    others = [*_distributions_imported_by(code), *_of_backbone(folder / FOLDER)]
+    distributions = sorted({*DEPENDENCIES.values(), *others})
     (folder / layout.REQUIREMENTS).write_text("".join(f"{_pinned(d)}\n" for d in distributions))
     (folder / LIBRARY).parent.mkdir()
     (folder / LIBRARY).write_bytes(_library())
@@ -84,6 +86,13 @@ def _distributions_imported_by(code: list[Path]) -> Iterable[str]:
     specs = filter(None, map(UserFinder(()).find_spec, names))
     installed = (spec.name for spec in specs if not is_users_module(spec))
     return (each for name in installed for each in _providers().get(name, ()))
+
+
+def _of_backbone(folder: Path) -> list[str]:
+    if not folder.exists():
+        return []
+    is_timms = "pretrained_cfg" in json.loads((folder / "config.json").read_bytes())
+    return ["transformers", "timm"] if is_timms else ["transformers"]
 
 
 _providers = cache(metadata.packages_distributions)  # slow, so asked only when needed

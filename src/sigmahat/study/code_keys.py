@@ -16,7 +16,7 @@ _THESE_RULES = digest_of(Path(__file__).read_bytes())
 # These say what to run, where and how loudly. Whatever of it can change a result is a setting.
 _PLUMBING = re.compile(
     r"study/(config/|tracking/|(code_keys|keys|job|splits|hardware|devices)\.py)"
-    r"|core/(allocator|choices|progress)\.py|data/(download|checksums|memos)\.py"
+    r"|core/(allocator|choices|progress)\.py|data/(backbone_files|download|checksums|memos)\.py"
 )
 _SPEAKERS = re.compile(r"print|progress_bar|job\.tell|(warnings|_?log\w*)\.(warn\w*|info|debug)")
 _WORDS = re.compile(r"[A-Za-z]{2} | [A-Za-z]{2}")

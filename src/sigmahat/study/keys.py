@@ -36,6 +36,10 @@ def digest(*parts: Any) -> str:
 def fingerprint(stage: str, split: Split, wildcards: Mapping[str, str]) -> str:
     study, methods = split.study, list(split.methods.values())
     match stage:
+        case "embed":
+            data = study.data
+            contents = [checksums(str(file)) for file in data.files]
+            return digest(contents, bool(data.test), data.backbone, _code(stage))
         case "prepare":
             return digest(data_digest(split), _reader_code(study))
         case "fetch_unfamiliar":
@@ -120,6 +124,8 @@ def _reader_code(study: Study) -> str:
     used = READERS[source_kind(study.data.source)]
     others = [f"data/{reader}" for reader in READERS.values() if reader != used]
     own = user_files(study.data.files[0]) if source_kind(study.data.source) == "function" else []
+    if study.data.backbone:
+        own = [_file("embed")]
     return code_key([_file("prepare")], others) + code_key([PACKAGE / "data" / used, *own])
 
 

@@ -82,6 +82,11 @@ class Run:
             if isinstance(tracking := each.get("tracking"), dict) and tracking.get("uri") == uri:
                 tracking["uri"] = without_passwords(uri)
 
+    @property
+    def local_cores(self) -> int | None:
+        """None where jobs go to a cluster."""
+        return self._workflow.cores if self._workflow.local_exec else None
+
     def announce_unless_onstart_will(self) -> None:
         no_hooks = getattr(self._workflow.execution_settings, "no_hooks", False)
         if self._workflow.output_settings.dryrun or no_hooks or not self._is_main:

@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
+from sigmahat.data.backbone_files import local_folder
 from sigmahat.data.catalogue import NAMED, REGRESSION, SIMULATED
 from sigmahat.data.limits import require_room
 from sigmahat.data.settings import Settings
@@ -13,7 +14,7 @@ from sigmahat.study.config.sections import Names, Section
 
 _EVERYWHERE = {"source", "calibration_share", "watch"}
 _APPLIES_TO = {
-    "images": {"test", "test_share", "image_size"},
+    "images": {"test", "test_share", "image_size", "backbone"},
     "npz": {"test_share", "standardise"},
     "function": {"test_share", "standardise"},
 }
@@ -50,6 +51,10 @@ class Data(Section):
         "The side that images are scaled to. By default their own size, or 32 if that is above 64",
         ge=1,
     )
+    backbone: str | None = _setting(
+        "A [pretrained network](data.md#photos) whose features take the place of the images' "
+        "pixels: a name on the Hugging Face hub, or a folder"
+    )
     standardise: bool | None = _setting(
         "Scale inputs and regression targets by the training rows' mean and deviation. By default "
         "for tables and for an `.npz` of `x` and `y`"
@@ -75,6 +80,8 @@ class Data(Section):
     def _check_split(self) -> Self:
         if self.group and self.time:
             raise ValueError("Split by group or by time, not both.")
+        if self.backbone and self.image_size:
+            raise ValueError("A backbone scales images in its own way. Remove image_size.")
         if self.test and self.test_share:
             raise ValueError("Give a test set or a test_share, not both.")
         if (self.test_share or 0) + (self.calibration_share or 0) >= 1:
@@ -100,7 +107,7 @@ class Data(Section):
         kind = source_kind(self.source)
         usable = _EVERYWHERE | _APPLIES_TO.get(kind, set())
         if kind == "table":
-            usable = set(Data.model_fields) - {"image_size"}
+            usable = set(Data.model_fields) - {"image_size", "backbone"}
             if not self.target:
                 raise ValueError(
                     "Name the column to predict, as in `data: {source: FILE, target: COLUMN}`."
@@ -122,4 +129,6 @@ class Data(Section):
     @property
     def files(self) -> list[Path]:
         own = [] if self.source in NAMED else [self.source]
-        return [source_path(file) for file in (*own, self.test, *self.watch) if file]
+        files = [source_path(file) for file in (*own, self.test, *self.watch) if file]
+        folder = self.backbone and local_folder(self.backbone)
+        return [*files, folder] if folder else files

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from sigmahat.core import storage
+from sigmahat.data.backbone import FOLDER
 from sigmahat.delta.delta import Delta
 from sigmahat.evaluate.calibration import Calibrated, Calibration, rows_needed
 from sigmahat.report.summary import Summary
@@ -16,6 +17,7 @@ from sigmahat.study.problem import on_a_device
 def run(
     job: Job,
     data: Path,
+    features: Path | None,
     tuned: Path | None,
     networks: list[Path],
     fits: list[Path],
@@ -46,6 +48,7 @@ def run(
             label=method.variants[variant].label,
             sample=problem.data.encoder.divided(problem.data.x_test[:8]),
             watched=problem.watched,
+            backbone=features and features.with_name(FOLDER),
             twins=[*map(fit_file, fits), *folder.parent.glob(f"*/{storage.PREDICTOR_FILE}")],
         )
     job.confirm()

@@ -6,16 +6,18 @@ from pathlib import Path
 
 import numpy as np
 
+from sigmahat.core import storage
 from sigmahat.data.readers import read_splits
 from sigmahat.data.splits import Splits
 from sigmahat.study.job import Job
 from sigmahat.study.keys import data_digest
 
 
-def run(job: Job, data: Path) -> None:
+def run(job: Job, data: Path, features: Path | None = None) -> None:
     split, study = job.split, job.split.study
     source, settings = study.data.source, study.data.settings
-    splits = read_splits(source, study.likelihood, settings, study.seed, split.repeat)
+    found = storage.read(features).arrays["features"] if features else None
+    splits = read_splits(source, study.likelihood, settings, study.seed, split.repeat, found)
     header: dict[str, object] = {}
     if split.withholds_classes:
         splits, header = _without_some_classes(splits)

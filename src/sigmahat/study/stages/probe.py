@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from sigmahat.core import storage
-from sigmahat.core.examples import row_count, spread_rows
+from sigmahat.core.examples import Examples, row_count, spread_rows
 from sigmahat.core.prediction import Prediction, Predictor
 from sigmahat.evaluate import metrics
 from sigmahat.evaluate.probes import extremes, scores_under_shifts
@@ -30,6 +30,8 @@ def run(
     arrays: dict[str, Any] = {}
     with on_a_device(job.study, data, tuned) as problem:
         first, test = fitted(method, problem, networks, fit), problem.test
+        small = problem.data.thumbnails
+        shown = test if small is None else Examples(torch.from_numpy(small), test.targets)
         costs = [_costs(method, name, first, problem, networks, fit) for name in method.chosen]
         predict = partial(method.predict, first, [method.using(first, n) for n in method.chosen])
         shifts = scores_under_shifts(lambda x: map(problem.in_own_units, predict(x)), test)
@@ -39,7 +41,7 @@ def run(
             points += shifts[at] if shifts and p.epistemic_std.any() else []
             curves += [{"curve": c, "method": name, "x": x, "y": y} for c, x, y in points]
             if job.study.classifies:
-                arrays |= {f"extremes/{name}/{k}": v for k, v in extremes(p, test).items()}
+                arrays |= {f"extremes/{name}/{k}": v for k, v in extremes(p, shown).items()}
         if job.study.data.source == "cubic":
             arrays |= {f"bands/{k}": v for k, v in _bands(method, predict, problem).items()}
     stored = {name: np.asarray(values) for name, values in arrays.items()}
