@@ -13,6 +13,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from sklearn.datasets import load_diabetes, load_digits
+from warm import start
 from workbench import ROOT, Workbench, answers, free_port, wait_until
 
 BRIEF = [
@@ -21,7 +22,6 @@ BRIEF = [
     "bootstrap={kinds: []}",
     "delta={max_rank: 40}",
 ]
-COMMAND = [sys.executable, "-c", "from sigmahat.cli import main; main()"]
 
 
 @pytest.fixture
@@ -37,10 +37,9 @@ def follow(tmp_path, monkeypatch):
                 continue
             for _, *arguments in map(shlex.split, code.splitlines()):
                 brief = ["--config", *BRIEF] if arguments[0] == "run" else []
-                done = subprocess.run(
-                    [*COMMAND, *arguments, *brief], capture_output=True, text=True
-                )
-                assert not done.returncode, done.stderr
+                process = start([*arguments, *brief], tmp_path)
+                output = process.communicate()[0]
+                assert not process.returncode, output
         return scope
 
     return follow

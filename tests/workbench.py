@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import warm
 import yaml
 from sklearn.datasets import load_iris
 
@@ -102,11 +103,8 @@ class Workbench:
     def environment(self):
         return os.environ | {"PYTHONPATH": str(self.folder / "tool" / "src")}
 
-    def start(self, *arguments, variables=None, **options):
-        command = [sys.executable, "-c", "from sigmahat.cli import main; main()", *arguments]
-        environment = self.environment | (variables or {})
-        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        return subprocess.Popen(command, cwd=self.folder, env=environment, **output | options)
+    def start(self, *arguments, variables=None, cold=False):
+        return warm.start(arguments, self.folder, self.environment | (variables or {}), cold)
 
     def run(self, *options, succeeds=True):
         process = self.start("run", *options, "--cores", "2", "--configfile", "study.yaml")

@@ -11,3 +11,5 @@ nolock: true
 max-inventory-time: 0
 # Progress and the finding on the terminal. The full log is in .snakemake/log.
 logger: sigmahat
+# `adopt` and `tidy` would each start a second Snakemake.
+force-use-threads: true

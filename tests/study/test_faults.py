@@ -26,7 +26,7 @@ def start(bench, what, pattern, number=1, target="all"):
     paths = bench.folder / "tool" / "src", Path(__file__).with_name("faults")
     variables = {"PYTHONPATH": os.pathsep.join(map(str, paths))}
     variables["FAULT"] = json.dumps([what, pattern, number])
-    return bench.start("run", target, *OPTIONS, variables=variables, start_new_session=True)
+    return bench.start("run", target, *OPTIONS, variables=variables)
 
 
 def finish(process):

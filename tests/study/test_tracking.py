@@ -291,8 +291,8 @@ def test_the_ui_mends_a_moved_folder_and_names_the_pages_of_runs(finished, tmp_p
     parent = run_named(finished, "today's study")
     (browser := tmp_path / "browser").write_text('#!/bin/sh\necho "$1" > opened')
     browser.chmod(0o755)
-    options = {"variables": {"BROWSER": str(browser)}, "start_new_session": True}
-    with stopped_afterwards(ui := finished.start("ui", "--port", str(port), **options)):
+    ui = finished.start("ui", "--port", str(port), variables={"BROWSER": str(browser)}, cold=True)
+    with stopped_afterwards(ui):
         wait_until(lambda: answers(port) and (finished.folder / "opened").read_text())
         client = MlflowClient(f"http://127.0.0.1:{port}")
         assert "report.html" in [file.path for file in client.list_artifacts(parent)]
@@ -310,14 +310,14 @@ def test_the_ui_mends_a_moved_folder_and_names_the_pages_of_runs(finished, tmp_p
 def start_endless_training(bench, **options):
     bench.configure("training", steps=10**7)
     arguments = ("run", "--cores", "1", "--configfile", "study.yaml")
-    return bench.start(*arguments, start_new_session=True, **options)
+    return bench.start(*arguments, **options)
 
 
 def test_curves_grow_while_training_and_ctrl_c_leaves_nothing_running(finished):
     with stopped_afterwards(process := start_endless_training(finished)):
         wait_until(lambda: finished.query(GROWING))
         os.killpg(process.pid, signal.SIGINT)
-        assert "Traceback" not in process.communicate(timeout=60)[0]
+        assert "Traceback" not in process.communicate()[0]
     assert finished.query(STATUSES) == [("FINISHED",), ("KILLED",)]
     finished.configure("training", steps=300)
     assert finished.pending() == {"track": 1}

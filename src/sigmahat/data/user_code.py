@@ -12,8 +12,8 @@ from pathlib import Path
 from types import ModuleType
 
 _LIBRARIES = (
-    Path(sysconfig.get_path("stdlib")).resolve(),
-    Path(__file__).resolve().parents[1],
+    f"{Path(sysconfig.get_path('stdlib')).resolve()}{os.sep}",
+    f"{Path(__file__).resolve().parents[1]}{os.sep}",
 )
 _NEVER_ON_IMPORT = ("__name__ == '__main__'", "'__main__' == __name__", "TYPE_CHECKING")
 
@@ -103,7 +103,10 @@ def imports(file: Path) -> list[tuple[int, list[str]]]:
 
 def is_users(path: str | Path) -> bool:
     """Not part of Python, of an installed package or of sigmahat."""
-    return _is_users(os.path.abspath(path))  # noqa: PTH100 (quicker, and asked of every module)
+    path = os.fspath(path)  # this is asked of thousands of modules, so it avoids pathlib
+    if not path.startswith(os.sep) or ".." in path:
+        path = os.path.abspath(path)  # noqa: PTH100
+    return "site-packages" not in path and "dist-packages" not in path and not _is_library(path)
 
 
 def is_users_module(spec: object) -> bool:
@@ -119,10 +122,9 @@ def is_users_module(spec: object) -> bool:
 
 
 @cache
-def _is_users(path: str) -> bool:
-    if "site-packages" in path or "dist-packages" in path:
-        return False
-    return not any(map(Path(path).resolve().is_relative_to, _LIBRARIES))
+def _is_library(path: str) -> bool:
+    """Python or sigmahat. Only a path that does not show it is resolved."""
+    return path.startswith(_LIBRARIES) or f"{Path(path).resolve()}{os.sep}".startswith(_LIBRARIES)
 
 
 def _is_false_on_import(test: ast.expr) -> bool:

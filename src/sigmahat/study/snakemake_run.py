@@ -32,6 +32,7 @@ _ALLOCATOR = {
     "MALLOC_TRIM_THRESHOLD_": str(2**30),
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
+_DEFAULT_JOBS_PER_SECOND = 100
 
 
 class Run:
@@ -108,6 +109,7 @@ class Run:
         save_memos()
         if self._workflow.local_exec:
             fork_server.start(stages)
+            _stop_polling(self._workflow.scheduler)
         if stages - {"adopt", "tidy", "prepare"}:
             self._announce()
         if "track" in stages:
@@ -133,6 +135,14 @@ class Run:
             results_folder.tidy(
                 study, handed_over()[name]["origin"], {*graph.keys.values()}, adopted
             )
+
+
+def _stop_polling(scheduler: Any) -> None:
+    """Under a limit on jobs per second, each job that ends makes Snakemake look over all ready jobs
+    once more every second, for the rest of the run. Local jobs never reach the default limit."""
+    limiter = scheduler.job_rate_limiter
+    if limiter and limiter.max_jobs / limiter.timespan >= _DEFAULT_JOBS_PER_SECOND:
+        scheduler.job_rate_limiter = None
 
 
 def _as_in_a_file(config_settings: Any) -> dict[str, Any]:
