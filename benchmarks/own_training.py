@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import sigmahat as sh
 
-EPOCHS, MEMBERS, ROUNDS = 30, 5, 9
+EPOCHS, MEMBERS, ROUNDS = 30, 2, 21  # two members share the checks least
 
 
 class Perceptron(lightning.LightningModule):

@@ -152,7 +152,8 @@ def test_a_data_function_may_be_in_a_package(project):
         "from .sizes import N\nimport numpy\ndef make(): return numpy.ones((N, 2)), numpy.ones(N)"
     )
     assert (
-        len(call_function(project({"sets/load.py": load, "sets/sizes.py": "N = 7"}), 0)["x"]) == 7
+        len(call_function(project({"sets/load.py": load, "sets/sizes.py": "N = 7"}), 0).arrays["x"])
+        == 7
     )
 
 

@@ -53,6 +53,7 @@ def split_arrays(
     *,
     as_published: bool = False,
     divisor: float | None = 1,
+    with_places: bool = False,
 ) -> Splits:
     """`arrays` has x and y, or the four `SPLIT_NAMES`."""
     labelled = likelihood == "categorical"
@@ -82,7 +83,8 @@ def split_arrays(
         encoder = encoder.scaling_features(x[rows["train"][:5000]].reshape(-1, 1))
     if settings.standardise and likelihood in ("gaussian", "heteroscedastic"):
         encoder = encoder.scaling_targets(y[rows["train"]])
-    return Splits.of(x.__getitem__, y, rows, encoder)
+    splits = Splits.of(x.__getitem__, y, rows, encoder)
+    return replace(splits, places=rows["train"]) if with_places else splits
 
 
 def checked_numbers(values: Array, name: str, origin: object) -> Array:

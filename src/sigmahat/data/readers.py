@@ -2,7 +2,7 @@
 
 from sigmahat.core.storage import Array
 from sigmahat.data.arrays import read_npz
-from sigmahat.data.functions import call_function, split_returned
+from sigmahat.data.functions import call_function
 from sigmahat.data.images import read_images
 from sigmahat.data.published import read_published
 from sigmahat.data.settings import Settings
@@ -29,8 +29,7 @@ def read_splits(
     if kind == "uci":
         return read_uci(source, settings.calibration_share, repeat)
     if kind == "function":
-        returned = call_function(source, seed)
-        return split_returned(returned, source, likelihood, settings, seed + (repeat << 32))
+        return call_function(source, seed).split(likelihood, settings, seed + (repeat << 32))
     seed += repeat << 32
     if kind == "table":
         return split_table(open_table(path, settings), likelihood, settings, seed)

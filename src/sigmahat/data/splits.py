@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,8 @@ class Splits:
     """Where the inputs are features of photos, those of the test set in small, for the report."""
     notes: list[str] = field(default_factory=list)
     """What reading left out or changed."""
+    places: Array | None = None
+    """Of the training rows in a user's Dataset, if their own training is to read them there."""
 
     @classmethod
     def of(
@@ -55,6 +57,12 @@ class Splits:
             )
             arrays[f"y_{split}"] = targets[chosen]
         return cls(**arrays, encoder=encoder)
+
+    def training_on(self, kept: Array) -> "Splits":
+        """With some of the training rows."""
+        names = ("x_train", "y_train", "places")
+        parts = {name: getattr(self, name) for name in names}
+        return replace(self, **{k: v[kept] for k, v in parts.items() if v is not None})
 
     @property
     def classes(self) -> int:

@@ -10,7 +10,7 @@ import pandas as pd
 from sigmahat.core.storage import Array
 from sigmahat.data.arrays import load_npz
 from sigmahat.data.encoder import Column, Encoder
-from sigmahat.data.functions import call_function, split_returned
+from sigmahat.data.functions import call_function
 from sigmahat.data.limits import MOST_CLASSES
 from sigmahat.data.readers import read_splits
 from sigmahat.data.settings import Settings
@@ -96,11 +96,12 @@ def survey(source: str, settings: Settings, likelihood: str | None = None) -> Su
         hints += _target_hints(table, settings, contents.encoder)
         return Survey(likelihood, splits, contents.values, hints)
     if kind in ("function", "npz"):
-        arrays = call_function(source, 0) if kind == "function" else load_npz(path)
+        returned = call_function(source, 0) if kind == "function" else None
+        arrays = returned.arrays if returned else load_npz(path)
         targets = arrays.get("y_train", arrays.get("y", np.zeros(1)))
         likelihood = likelihood or _likelihood_of(np.atleast_1d(targets))
-        if kind == "function":
-            return Survey(likelihood, split_returned(arrays, source, likelihood, settings, 0))
+        if returned:
+            return Survey(likelihood, returned.split(likelihood, settings, 0))
     likelihood = likelihood or "categorical"
     return Survey(likelihood, read_splits(source, likelihood, settings), backbone=settings.backbone)
 

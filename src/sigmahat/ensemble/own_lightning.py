@@ -15,9 +15,10 @@ from sigmahat.ensemble.lightning_runs import fit_with_callers_signals, on_one, w
 from sigmahat.ensemble.own_callback import our_callback
 from sigmahat.ensemble.own_progress import Progress
 from sigmahat.ensemble.own_training import OwnTraining
-from sigmahat.ensemble.recipe import TRAINER_LIMITS, Recipe, require_count
+from sigmahat.ensemble.recipe import MEMBER, TRAINER_LIMITS, Recipe, require_count
 
 _LENGTHS = {"epochs": "max_epochs", "steps": "max_steps"}
+_PLACING = {"devices", "num_nodes", "strategy", "plugins"}
 
 
 class LightningTraining(OwnTraining):
@@ -36,7 +37,8 @@ class LightningTraining(OwnTraining):
             raise ValueError("Your DataLoader decides batch_size and shuffle. Set them there.")
         require_count("batch_size", settings.get("batch_size", 1), 1)
         with without_banners(self._lightning):
-            if self._trainer().world_size > 1:
+            # Making a Trainer costs as much as several steps of a small network.
+            if self._options.keys() & _PLACING and self._trainer().world_size > 1:
                 raise ValueError(
                     "A member trains in one process. Leave out devices, num_nodes and strategy, "
                     "and share out the members with members=range(...) and device=."
@@ -48,7 +50,10 @@ class LightningTraining(OwnTraining):
             batches = self.data.resampled_datamodule(batches)
         ours = our_callback(self._lightning.Callback, progress)
         with without_banners(self._lightning), ours.saved_file() as file:
-            fit_with_callers_signals(self._trainer(ours), network, batches, file)
+            trainer, member = self._trainer(ours), progress.member
+            for logger in trainer.loggers:
+                logger.log_hyperparams({MEMBER: f"{member.population}/{member.index}"})
+            fit_with_callers_signals(trainer, network, batches, file)
         network.trainer = None  # which holds the optimiser's state and the data
         return network
 

@@ -28,7 +28,7 @@ class Progress:
         listener: CostListener | None,
         file: CheckpointFile | None,
     ) -> None:
-        self._size, self._listener, self._file = len(members), listener, file
+        self._members, self._listener, self._file = members, listener, file
         self.networks: list[nn.Module] = []
         """Of the members that are finished."""
         self.history: History = {}
@@ -40,9 +40,14 @@ class Progress:
             self.networks = [network.to(setup.device) for network in networks]
             self.history, self.unfinished = history_from(stored), stored.group("unfinished")
 
+    @property
+    def member(self) -> Member:
+        """The one that is training."""
+        return self._members[len(self.networks)]
+
     def report(self, step: int, loss: float) -> None:
         """Of the member that is training."""
-        costs = self.history.setdefault(step, [math.nan] * self._size)
+        costs = self.history.setdefault(step, [math.nan] * len(self._members))
         costs[len(self.networks)] = loss
         with turn_lent():  # other threads may predict, and the listener may wait for them
             if self._listener:

@@ -12,6 +12,7 @@ from sigmahat.core.choices import require_choice
 
 Schedule = str | Sequence[tuple[int, float]]
 TRAINER_LIMITS = {"max_epochs", "max_steps", "max_time"}  # given none, Lightning runs 1,000 epochs
+MEMBER = "sigmahat_member"  # the hyperparameter that tells a Trainer's logger whose run it is
 
 
 def require_count(name: str, value: object, least: int) -> None:

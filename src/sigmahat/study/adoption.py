@@ -1,6 +1,7 @@
 """Take over networks that an earlier sigmahat trained with the same data, model and settings."""
 
 import math
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from sigmahat.ensemble.noise import cross_validated
 from sigmahat.ensemble.packed import PackedTraining
 from sigmahat.ensemble.recipe import OwnRecipe, Recipe
 from sigmahat.study.job import handed_over
-from sigmahat.study.population import STATISTICS, Population, members
+from sigmahat.study.population import LOGGED, STATISTICS, Population, members
 from sigmahat.study.problem import LearningProblem, on_a_device
 from sigmahat.study.saved_networks import SavedPack, is_trained, saved_packs
 from sigmahat.study.splits import Split
@@ -44,6 +45,8 @@ def adopt(split: Split, population: Population, data: Path, tuned: Path | None, 
         header |= handed_over()[split.study.name]
         cost = {name: stored.header[name] for name in ("train_s", "device")}
         storage.write(into / pack.folder.name / storage.PREDICTOR_FILE, header | cost, arrays)
+        if (pack.folder / LOGGED).exists():
+            shutil.copy(pack.folder / LOGGED, into / pack.folder.name)
         held |= set(members(pack.folder.name))
     return len(held) - before
 

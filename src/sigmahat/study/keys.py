@@ -80,8 +80,13 @@ def provenance(split: Split, population: Population | None) -> dict[str, str]:
     files = [_file("train" if population else "tune"), *_source_files(study.model.source)]
     if own.train:
         files.append(Path(inspect.getfile(own.train)))
-    code = code_key(files, () if study.model.weights else _WITHOUT_DELTA)
-    return {
+    loops = {}
+    if loop := study.training.loop:
+        files += user_files(loop[0])
+        loops["the training loop"] = digest(users_code_key(loop[0]))
+    readers = [f"data/{reader}" for reader in READERS.values()]  # the one in use is added below
+    code = code_key(files, [*readers, *(() if study.model.weights else _WITHOUT_DELTA)])
+    return loops | {
         "the model": digest(_model(study)),
         THE_SETTINGS: training_digest(split, own),
         OUR_CODE: digest(code, _reader_code(study)),

@@ -7,6 +7,7 @@ from typing import Any
 STATISTICS = "statistics.npz"
 # In a pack's folder while it trains. The curves are a line of JSON, [step, costs], at a time.
 CHECKPOINT, CURVES = "unfinished.npz", "unfinished-curves.jsonl"
+LOGGED = "logged.jsonl"  # what its LightningModules log, which stays
 
 
 @dataclass(frozen=True)

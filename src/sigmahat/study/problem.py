@@ -73,7 +73,9 @@ class LearningProblem:
         """What only building the model can show, which planning a study never does."""
         require_watched(*self.architecture, self.watched)
         model, has_options = self.study.model, self.study.training.trainer is not None
-        if model.weights or has_options == bool(lightning_package(self.make_model)):
+        if model.weights or self.study.training.train:
+            return
+        if has_options == bool(lightning_package(self.make_model)):
             return
         if has_options:
             raise ValueError(

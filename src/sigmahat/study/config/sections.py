@@ -1,6 +1,7 @@
 """The sections of a config, but for `data` and the methods' own."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -21,6 +22,7 @@ from sigmahat.ensemble.recipe import TRAINER_LIMITS, Recipe, Schedule
 PAPER_L2 = 0.01
 SECOND_SETS = ("mnist", "fashion-mnist", "cifar10")
 IDLE = {"compute", "tracking"}  # sections that change no result
+_OWN_TRAINING = ("trainer", "train")
 Replicates = Annotated[int, Field(ge=2, le=10_000)]
 Names = Annotated[list[str], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
 
@@ -74,8 +76,8 @@ class Training(Section):
     l2: float | Literal["auto"] | None = Field(
         default=PAPER_L2,
         description="λ, for training and for all estimators but `refit`. `auto` chooses it by "
-        "cross-validation. With `model.weights` or `trainer` it is inferred from the weights, "
-        "unless you give a number",
+        "cross-validation. With `model.weights`, `trainer` or `train` it is inferred from the "
+        "weights, unless you give a number",
     )
     steps: int = Field(default=Recipe.steps, description="Of Adam")
     batch_size: int = Field(default=Recipe.batch_size, description="Rows per step")
@@ -106,6 +108,11 @@ class Training(Section):
         "that [trains by its own `training_step`](own-training.md#in-a-study). Of the keys above, "
         "only `batch_size` and `shuffle` then affect training",
     )
+    train: str | None = Field(
+        default=None,
+        description="`FILE.py:FUNCTION`, a [loop of your own](own-training.md#in-a-study) that "
+        "takes a new model and a `Dataset`. None of the keys above then affects training",
+    )
 
     @field_validator("trainer")
     @classmethod
@@ -117,28 +124,47 @@ class Training(Section):
         if self.l2 == 0:
             raise ValueError("training.l2 must be positive: the Delta method needs λ. Try auto.")
         self.recipe(self.l2 if isinstance(self.l2, float) else 0)
-        if self.trainer is not None:
-            self._check_as_own(self.trainer)
+        if self.is_own:
+            self._check_as_own()
         return self
 
-    def _check_as_own(self, trainer: dict[str, Any]) -> None:
+    def _check_as_own(self) -> None:
         fields, used = type(self).model_fields, self.in_use()
         if ignored := [k for k, value in self if k not in used and value != fields[k].default]:
-            raise ValueError(
-                f"{', '.join(ignored)} would be ignored, because with `trainer` the model trains "
-                "by its own training_step. Set such things in the module or under `trainer`."
+            why = (
+                "`train` does the training. Set such things in your loop."
+                if self.train
+                else "with `trainer` the model trains by its own training_step. Set such things "
+                "in the module or under `trainer`."
             )
-        if not trainer.keys() & TRAINER_LIMITS:
+            raise ValueError(f"{', '.join(ignored)} would be ignored, because {why}")
+        if self.loop and self.loop[0].suffix != ".py":
+            raise ValueError(f"training.train must be FILE.py:FUNCTION, not {self.train!r}.")
+        if self.trainer is not None and not self.trainer.keys() & TRAINER_LIMITS:
             raise ValueError("Say how long to train, as in `trainer: {max_epochs: 30}`.")
 
+    @property
+    def is_own(self) -> bool:
+        """Whether the user's code trains, and not our recipe."""
+        return self.trainer is not None or bool(self.train)
+
+    @property
+    def loop(self) -> tuple[Path, str] | None:
+        """The file and the function of `train`."""
+        file, _, function = (self.train or "").rpartition(":")
+        return (Path(file), function) if self.train else None
+
     def in_use(self) -> dict[str, Any]:
-        """The settings of our recipe, or else those of the model's own training."""
-        if self.trainer is None:
-            return {name: value for name, value in self if name != "trainer"}
-        return {name: getattr(self, name) for name in ("l2", "batch_size", "shuffle", "trainer")}
+        """The settings of our recipe, or else those of the user's own training."""
+        if not self.is_own:
+            return {name: value for name, value in self if name not in _OWN_TRAINING}
+        names = ("train",) if self.train else ("batch_size", "shuffle", "trainer")
+        return {name: getattr(self, name) for name in ("l2", *names)}
 
     def recipe(self, l2: float) -> Recipe:
-        return Recipe(l2, **{name: value for name, value in self if name not in ("l2", "trainer")})
+        return Recipe(
+            l2, **{name: value for name, value in self if name not in ("l2", *_OWN_TRAINING)}
+        )
 
 
 class Quality(Section):

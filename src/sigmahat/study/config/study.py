@@ -77,12 +77,13 @@ class _Common(Section):
                 raise ValueError("model.variance needs likelihood: heteroscedastic.")
         if self.model.weights:
             self._train_nothing()
-        elif self.training.trainer is not None:
+        elif self.training.is_own:
             self._leave_l2_unknown()
         elif self.training.l2 is None:
             self.training.l2 = sections.PAPER_L2
-        if self.training.trainer is not None and self.benchmark.sets:
-            raise ValueError("A benchmark trains by sigmahat's recipes. Remove training.trainer.")
+        if self.training.is_own and self.benchmark.sets:
+            key = "train" if self.training.train else "trainer"
+            raise ValueError(f"A benchmark trains by sigmahat's recipes. Remove training.{key}.")
         for method in self.benchmark.methods:
             require_choice("method", method, [n for kind in method_kinds() for n in kind.variants])
         for kind in method_kinds():
@@ -172,7 +173,9 @@ def parse_study(settings: Mapping[str, Any]) -> Study:
 def _check_files(study: Study) -> None:
     study.data.check()
     sources.check_source(study.model.source, study.model.options)
-    for kind, files in (("weights", [study.model.weights]), ("watched", study.model.watch)):
+    named: dict[str, Any] = {"weights": [study.model.weights], "watched": study.model.watch}
+    named["training loop's"] = (study.training.loop or ())[:1]
+    for kind, files in named.items():
         if absent := [file for file in files if file and not Path(file).exists()]:
             raise ValueError(f"The {kind} file {absent[0]} does not exist in {Path.cwd()}.")
     if study.quality.unfamiliar == "classes" and study.likelihood != "categorical":

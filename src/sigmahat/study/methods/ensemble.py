@@ -70,10 +70,10 @@ class DeepEnsemble(Method):
     def complete(cls, study: Study) -> None:
         if study.model.weights:
             study.ensemble.members = 0
-        if study.training.trainer is not None and (study.ensemble.fgsm or study.ensemble.tuned):
+        if study.training.is_own and (study.ensemble.fgsm or study.ensemble.tuned):
             raise ValueError(
-                "ensemble.fgsm and ensemble.tuned change sigmahat's recipe, which a model with "
-                "training.trainer does not use. Remove them."
+                "ensemble.fgsm and ensemble.tuned change sigmahat's recipe, which a study with "
+                "training.trainer or training.train does not use. Remove them."
             )
         if (
             study.ensemble.tuned

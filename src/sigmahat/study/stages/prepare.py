@@ -1,7 +1,6 @@
 """Read a split's data once, downloading them if need be, for all later jobs."""
 
 import math
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -33,7 +32,7 @@ def _without_some_classes(splits: Splits) -> tuple[Splits, dict[str, object]]:
     present, counts = np.unique(splits.y_train, return_counts=True)
     withheld = present[np.argsort(counts, kind="stable")][: math.ceil(len(present) / 5)]
     kept, unknown = ~np.isin(splits.y_train, withheld), np.isin(splits.y_test, withheld)
-    fewer = replace(splits, x_train=splits.x_train[kept], y_train=splits.y_train[kept])
+    fewer = splits.training_on(kept)
     if len(present) > 2 and 0 < unknown.sum() < len(unknown):
         return fewer, {"withheld": withheld.tolist()}
     return fewer, {"empty": True}

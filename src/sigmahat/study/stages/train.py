@@ -16,6 +16,7 @@ from sigmahat.ensemble.recipe import Recipe
 from sigmahat.study.devices import describe, timed
 from sigmahat.study.job import Job
 from sigmahat.study.keys import THE_DATA, provenance
+from sigmahat.study.own_training import own_training
 from sigmahat.study.population import CHECKPOINT, CURVES, Population, members
 from sigmahat.study.problem import LearningProblem, on_a_device
 
@@ -53,7 +54,7 @@ def _training_rows(job: Job, problem: LearningProblem) -> Examples:
 
 
 def _train(job: Job, problem: LearningProblem, saved: Path) -> None:
-    population, steps_seen = job.population, []
+    population, steps_seen, looped = job.population, [], []
 
     def note_costs(step: int, costs: list[float]) -> None:
         steps_seen.append(step)
@@ -68,9 +69,14 @@ def _train(job: Job, problem: LearningProblem, saved: Path) -> None:
         "keep_checkpoint": True,  # until the networks are saved
     }
     train, examples = population.train or _as_it_is, _training_rows(job, problem)
+    if problem.study.training.is_own and not problem.study.model.weights:
+        examples, own = own_training(problem, saved.parent, lambda: looped.append(1))
+        options |= own
     ensemble, seconds = timed(problem.device, lambda: train(problem, examples, **options))
     if steps_seen:  # a resumed job is charged for the steps that it inherited, at its own pace
         seconds *= max(1, _reports_in_all(ensemble) / len(steps_seen))
+    elif looped:
+        seconds *= max(1, len(ensemble) / len(looped))
     header, arrays = ensemble.stored()
     cost = {
         "train_s": seconds / len(ensemble) if ensemble.recipe else 0.0,
@@ -86,15 +92,14 @@ def _reports_in_all(ensemble: Ensemble) -> int:
     return int(np.isfinite(list(ensemble.history.values())).sum())
 
 
-def _as_it_is(problem: LearningProblem, examples: Examples, **options: Any) -> Ensemble:
+def _as_it_is(problem: LearningProblem, examples: Any, **options: Any) -> Ensemble:
     return Ensemble.fit(problem.make_model, examples, **options)
 
 
 def _options(population: Population, problem: LearningProblem) -> dict[str, Any]:
     study = problem.study
-    options = {} if population.own_recipe else study.training.in_use() | {"l2": problem.l2}
-    if "trainer" in options:
-        del options["l2"]  # it is for the Delta method alone
+    by_recipe = not (population.own_recipe or study.training.is_own)
+    options = study.training.in_use() | {"l2": problem.l2} if by_recipe else {}
     options |= {"likelihood": study.likelihood, "variance": study.model.variance}
     options |= {"population": population.name, "device": problem.device, **population.options}
     epsilon: Any = options.get("fgsm", False)

@@ -12,7 +12,8 @@ from sigmahat.core import storage
 from sigmahat.study.population import CURVES, STATISTICS, members
 from sigmahat.study.splits import Split
 from sigmahat.study.tracking import local_store
-from sigmahat.study.tracking.tracker import Tracker
+from sigmahat.study.tracking.logged import logged_curves
+from sigmahat.study.tracking.tracker import LOSS, Tracker
 
 CHECKPOINT = "checkpoint.safetensors"
 
@@ -26,13 +27,15 @@ def mirror_pack(tracker: Tracker, pack: Path) -> bool:
     if not (trained or costs):
         return False
     size, weights = Split(tracker.study).populations[population].size, None
+    logged = logged_curves(pack)
     for at, number in enumerate(n for n in members(pack.name) if n < size):
+        loss = {step: row[at] for step, row in costs.items() if math.isfinite(row[at])}
         run = tracker.mirror(
             f"network/{pack.parents[1].name}/{population}/{number}",
             f"{population}-{number:03}",
             {"population": population, "member": number},
             {name: column[at] for name, column in columns.items()},
-            {step: row[at] for step, row in costs.items() if math.isfinite(row[at])},
+            {LOSS: loss} | logged.get(f"{population}/{number}", {}),
         )
         folder = local_store.folder_of(run.location)
         lost = folder and not (folder / CHECKPOINT).exists()

@@ -18,12 +18,13 @@ from sigmahat.study.population import Population
 from sigmahat.study.splits import splits_of
 from sigmahat.study.tracking import local_store
 from sigmahat.study.tracking.connection import open_experiment
+from sigmahat.study.tracking.logged import PREFIX
 
 # isort: split
 from mlflow.entities import Metric, Param, RunTag, ViewType
 
 KEY, PARENT, DESCRIPTION = "sigmahat.key", "study", "mlflow.note.content"
-_STUDY, _TRAINING, _USER, _CURVE = "sigmahat.study", "sigmahat.training", "mlflow.user", "loss"
+_STUDY, _TRAINING, _USER, LOSS = "sigmahat.study", "sigmahat.training", "mlflow.user", "loss"
 
 
 class Run:
@@ -33,9 +34,11 @@ class Run:
         info, data = found.info, found.data
         self.id, self.location, self.start = info.run_id, info.artifact_uri, info.start_time
         self.status, self.is_deleted = info.status, info.lifecycle_stage != "active"
-        self.params, self.metrics, self.tags = data.params, data.metrics, data.tags
-        self.steps: set[int] | None = set() if self.metrics.pop(_CURVE, None) is None else None
-        """Of the curve, or None until they are looked up."""
+        curves = [name for name in data.metrics if name == LOSS or name.startswith(PREFIX)]
+        self.params, self.tags = data.params, data.tags
+        self.metrics = {name: value for name, value in data.metrics.items() if name not in curves}
+        self.steps: dict[str, set[int] | None] = dict.fromkeys(curves)
+        """Of each curve, or None until they are looked up."""
 
 
 class Tracker:
@@ -70,7 +73,7 @@ class Tracker:
         name: str,
         params: Mapping[str, Any],
         metrics: Mapping[str, Any],
-        curve: Mapping[int, float] = {},
+        curves: Mapping[str, Mapping[int, float]] = {},
         tags: Mapping[str, str] = {},
     ) -> Run:
         """A run that holds these and no others. Its key begins with its kind."""
@@ -89,7 +92,7 @@ class Tracker:
         self.client.log_batch(
             run.id,
             [Metric(k, v, run.start, 0) for k, v in metrics.items() if k not in run.metrics]
-            + self._new_points(run, curve),
+            + [point for each in curves.items() for point in self._new_points(run, *each)],
             [Param(*each) for each in params.items() - run.params.items()],
             [RunTag(*each) for each in tags.items() - run.tags.items()],
         )
@@ -97,14 +100,14 @@ class Tracker:
         self._current[key] = run
         return run
 
-    def _new_points(self, run: Run, curve: Mapping[int, float]) -> list[Metric]:
+    def _new_points(self, run: Run, name: str, curve: Mapping[int, float]) -> list[Metric]:
         if run.status == "FINISHED":
             return []
-        if run.steps is None:
-            run.steps = {point.step for point in self.client.get_metric_history(run.id, _CURVE)}
-        fresh, now = sorted(curve.keys() - run.steps), int(time.time() * 1000)
-        run.steps.update(fresh)
-        return [Metric(_CURVE, curve[step], now, step) for step in fresh]
+        if (held := run.steps.get(name, set())) is None:
+            held = {point.step for point in self.client.get_metric_history(run.id, name)}
+        fresh, now = sorted(curve.keys() - held), int(time.time() * 1000)
+        run.steps[name] = held | curve.keys()
+        return [Metric(name, curve[step], now, step) for step in fresh]
 
     def set_status(self, run: Run, status: str) -> None:
         if status != run.status:

@@ -1,0 +1,62 @@
+"""What a study hands `Ensemble.fit` when its networks train by the user's own code."""
+
+import copy
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Subset
+
+from sigmahat.data.functions import call_function
+from sigmahat.data.user_modules import load_function
+from sigmahat.ensemble.fitting import lightning_package
+from sigmahat.ensemble.own_data import OwnData
+from sigmahat.ensemble.recipe import Recipe
+from sigmahat.study.problem import LearningProblem
+from sigmahat.study.tracking.logged import file_logger
+
+
+def own_training(
+    problem: LearningProblem, pack: Path, on_member: Callable[[], None]
+) -> tuple[Any, dict[str, Any]]:
+    """The data and the keywords. A loop calls `on_member` for each network that it trains."""
+    training, data = problem.study.training, _training_data(problem)
+    if training.loop:
+        loop = load_function(*training.loop)
+
+        @wraps(loop)
+        def counted(model: Any, dataset: Any) -> Any:
+            on_member()
+            return loop(model, dataset)
+
+        return data, {"train": counted, "on_progress": None}
+    options = dict(training.trainer or {})
+    if options.get("logger", True):
+        options["logger"] = file_logger(lightning_package(problem.make_model) or "", pack)
+    batches = {name: getattr(training, name) for name in ("batch_size", "shuffle")}
+    if not (isinstance(data, DataLoader) or hasattr(data, "train_dataloader")):
+        return data, {"trainer": options, **batches}
+    if any(value != getattr(Recipe, name) for name, value in batches.items()):
+        raise ValueError(
+            f"The DataLoader from {problem.study.data.source} decides batch_size and shuffle. Set "
+            "them there, and remove them from training."
+        )
+    return data, {"trainer": options}
+
+
+def _training_data(problem: LearningProblem) -> Any:
+    """The user's own Dataset, loader or data module over the study's training rows, if any."""
+    if (places := problem.data.places) is None:
+        return problem.train
+    returned = call_function(problem.study.data.source, problem.study.seed)
+    if not isinstance(returned.train, DataLoader):
+        return Subset(returned.train, places.tolist())
+    loader = OwnData(returned.train).resampled_loader(torch.tensor(places), problem.make_model())
+    if returned.datamodule is None:
+        return loader
+    module = copy.copy(returned.datamodule)  # which is set up, and must not split its rows anew
+    vars(module).update(dict.fromkeys(("prepare_data", "setup"), lambda *_, **__: None))
+    vars(module)["train_dataloader"] = lambda: loader
+    return module
