@@ -54,6 +54,7 @@ class _Command:
 
 def _main(arguments, folder, environment, output):
     multiprocessing.set_start_method(None, force=True)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # ignored in a background shell
     os.setsid()
     os.chdir(folder)
     for target in (1, 2):
