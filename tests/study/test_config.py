@@ -26,6 +26,7 @@ def _empty_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.stem)
 def test_shipped_configs_are_valid(path):
+    Path("config").symlink_to(path.parent)  # as in a checkout
     splits = splits_of(parse_study(yaml.safe_load(path.read_text()))).values()
     assert {(split.study.name, "network" in split.methods) for split in splits} == {
         (path.stem, True)
