@@ -126,3 +126,41 @@ class Oracle:
         penalty = self.l2 / 2 * sum(w.square().sum() for w in self.weights)
         cost = sum(self.losses()) / self.count + penalty
         return cost.item(), math.hypot(*self.derivative(cost).tolist())
+
+
+class LossOracle(Oracle):
+    """For a `loss(outputs, target, row)` in torch's own terms, whose curvature in the outputs is
+    the Fisher information. The model gets one example at a time, in that example's own shape."""
+
+    def __init__(self, model, x, y, loss, mean, l2, groups=None):
+        super().__init__(model, x, y, None, l2)
+        self.loss, self.mean, self.groups = loss, mean, groups
+
+    def outputs(self, x):
+        return [
+            self.model(row[None].double() if row.is_floating_point() else row[None]) for row in x
+        ]
+
+    def losses(self):
+        return [self.loss(raw, self.y[n][None], n) for n, raw in enumerate(self.outputs(self.x))]
+
+    def matrix(self, name):
+        if name == "ggn":
+            return sum(map(self.curvature, range(self.count), self.outputs(self.x))) / self.count
+        if name != "scatter" or self.groups is None:
+            return super().matrix(name)
+        gradients = self.jacobian(self.losses())
+        sums = (self.groups.unique()[:, None] == self.groups).double() @ (
+            gradients - gradients.mean(0)
+        )
+        return sums.T @ sums / self.count
+
+    def curvature(self, n, raw):
+        jacobian, size = self.jacobian(raw.flatten()), raw.numel()
+        second = torch.autograd.functional.hessian(
+            lambda r: self.loss(r, self.y[n][None], n), raw.detach()
+        )
+        return jacobian.T @ second.view(size, size) @ jacobian
+
+    def sensitivity(self, x, scale="probability"):
+        return torch.stack([self.jacobian(self.mean(raw).flatten()) for raw in self.outputs(x)])

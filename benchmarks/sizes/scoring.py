@@ -7,7 +7,7 @@ import torch
 import sigmahat as sh
 from sigmahat.core.likelihoods import make_likelihood
 from sigmahat.core.network import outputs_for
-from sigmahat.delta.row_matrix import QUICK_GGN
+from sigmahat.delta.problem import QUICK_GGN
 from sigmahat.evaluate.comparison import relative_size
 
 METHODS = ("laplace", "refit", "validated", "ensemble", "hybrid")

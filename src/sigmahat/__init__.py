@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from sigmahat.core.likelihoods import Likelihood
     from sigmahat.core.prediction import Prediction
     from sigmahat.delta.delta import Delta
     from sigmahat.ensemble.ensemble import Ensemble
@@ -20,6 +21,7 @@ __all__ = [
     "Delta",
     "Ensemble",
     "Hybrid",
+    "Likelihood",
     "Prediction",
     "calibrate",
     "compare",
@@ -35,6 +37,7 @@ _HOMES = {
     "Delta": "delta.delta",
     "Ensemble": "ensemble.ensemble",
     "Hybrid": "ensemble.hybrid",
+    "Likelihood": "core.likelihoods",
     "Prediction": "core.prediction",
     "calibrate": "evaluate.calibration",
     "compare": "evaluate.comparison",

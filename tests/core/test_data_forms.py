@@ -14,7 +14,7 @@ from torch.nn.utils import rnn
 from torch.utils.data import DataLoader, TensorDataset
 
 import sigmahat as sh
-from sigmahat.core.examples import as_examples, as_inputs
+from sigmahat.core.reading import as_batches, input_batches
 
 fit_delta = partial(sh.Delta.fit, likelihood="categorical", l2=0.05, estimator="ggn", rank=10_000)
 fit_ensemble = partial(sh.Ensemble.fit, likelihood="categorical", members=2, steps=5, device="cpu")
@@ -36,14 +36,14 @@ ENCODED = torch.tensor([[0.5, 1, 1, 0], [2, 2, 0, 1], [3, 3, 1, 0]], dtype=torch
     ids=["dummies", "nullable", "objects", "lists", "sparse", "scipy"],
 )
 def test_tables_become_their_numbers(inputs):
-    assert as_inputs(inputs).equal(ENCODED)
+    assert next(input_batches(inputs)).equal(ENCODED)
 
 
 def test_text_and_missing_cells_are_named():
     with pytest.raises(TypeError, match="these columns are not: 'kind'"):
-        as_inputs(FRAME)
+        next(input_batches(FRAME))
     with pytest.raises(ValueError, match="Row 1 of the inputs holds NaN"):
-        as_inputs(pd.DataFrame({"a": pd.array([1, None]), "b": [True, False]}))
+        next(input_batches(pd.DataFrame({"a": pd.array([1, None]), "b": [True, False]})))
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 20])
@@ -57,10 +57,10 @@ def test_text_and_missing_cells_are_named():
 )
 def test_a_list_of_pairs_is_a_data_set(form, count):
     _, x, y = problem(count=count)
-    examples = as_examples(form(x, y))
+    examples = as_batches(form(x, y))
     assert examples.inputs.float().equal(x)
     assert examples.targets.equal(y)
-    assert as_inputs(list(zip(x, y, strict=True))).equal(x)
+    assert next(input_batches(list(zip(x, y, strict=True)))).equal(x)
 
 
 def two_inputs(count):

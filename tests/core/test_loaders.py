@@ -1,10 +1,10 @@
-"""Whatever a loader's samplers do, rows come in the data set's order or are refused."""
+"""Whatever a loader's samplers do, rows come in the data set's order."""
 
 import pytest
 import torch
 from torch.utils import data as d
 
-from sigmahat.core.examples import as_examples, as_inputs
+from sigmahat.core.reading import as_batches, input_batches
 
 X, Y = torch.arange(60.0).view(30, 2), torch.arange(30)
 ROWS = d.TensorDataset(X, Y)
@@ -27,6 +27,17 @@ class Doubling(d.DataLoader):
         return ((2 * x, y) for x, y in super().__iter__())
 
 
+class MostlyOdd:
+    """Weighted, without saying so."""
+
+    def __iter__(self):
+        return iter(torch.multinomial(1.0 + 4 * (Y % 2), 30, replacement=True).tolist())
+
+
+def as_inputs(loader):
+    return torch.cat(list(input_batches(loader)))
+
+
 def shuffled_batches(drop_last=False):
     return d.BatchSampler(d.RandomSampler(ROWS), 8, drop_last)
 
@@ -47,12 +58,22 @@ def by_descending_target(rows):
         {"batch_size": 8, "shuffle": True, "collate_fn": lambda rows: d.default_collate(rows)},
         {"batch_size": 8, "shuffle": True, "num_workers": 1, "persistent_workers": True},
         {"batch_size": 10, "drop_last": True},
+        {"batch_size": 8, "drop_last": True, "shuffle": True},
+        {"batch_sampler": shuffled_batches(drop_last=True)},
+        {"batch_size": None, "sampler": shuffled_batches(drop_last=True)},
+        {"batch_sampler": WholeBatches()},
+        {"sampler": d.DistributedSampler(ROWS, 2, 0, shuffle=False)},
+        {"batch_size": 8, "sampler": d.RandomSampler(ROWS, True, 11)},
+        {"batch_size": 8, "sampler": d.WeightedRandomSampler([1.0] * 30, 12)},
+        {"batch_size": 8, "collate_fn": by_descending_target},
+        {"dataset": [ROWS[:20], ROWS[20:]], "batch_size": None, "shuffle": True},
         {"dataset": Stream(), "batch_size": 8, "num_workers": 2},
+        {"dataset": Stream(), "batch_size": 8, "drop_last": True},
     ],
 )
 def test_all_rows_come_in_order(settings):
     loader = d.DataLoader(**{"dataset": ROWS} | settings)
-    samplers, examples = (loader.sampler, loader.batch_sampler), as_examples(loader)
+    samplers, examples = (loader.sampler, loader.batch_sampler), as_batches(loader)
     assert as_inputs(loader).equal(X)
     assert examples.inputs.equal(X)
     assert examples.targets.equal(Y)
@@ -60,37 +81,17 @@ def test_all_rows_come_in_order(settings):
     assert loader.batch_sampler is samplers[1]
 
 
-@pytest.mark.parametrize("read", [as_inputs, as_examples])
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"batch_sampler": shuffled_batches(drop_last=True)}, "drop_last"),
-        ({"batch_size": None, "sampler": shuffled_batches(drop_last=True)}, "drop_last"),
-        ({"dataset": Stream(), "batch_size": 8, "drop_last": True}, "drop_last"),
-        ({"batch_sampler": WholeBatches()}, "28 of 30 rows"),
-        ({"sampler": d.DistributedSampler(ROWS, 2, 0, shuffle=False)}, "this process's share"),
-    ],
-)
-def test_lost_rows_are_refused(read, settings, message):
-    with pytest.raises(ValueError, match=message):
-        read(d.DataLoader(**{"dataset": ROWS} | settings))
+def test_a_shuffled_choice_of_rows_comes_in_order():
+    loader = d.DataLoader(ROWS, 8, sampler=d.SubsetRandomSampler([19, 3, 7, 25]))
+    assert as_batches(loader).targets.tolist() == [3, 7, 19, 25]
+    assert as_inputs(loader).equal(X[[3, 7, 19, 25]])
 
 
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"sampler": d.SubsetRandomSampler(range(20))}, "shuffles or repeats"),
-        ({"sampler": d.WeightedRandomSampler([1.0] * 30, 30)}, "shuffles or repeats"),
-        ({"collate_fn": by_descending_target}, "collate_fn reorders"),
-    ],
-)
-def test_rows_that_could_not_be_placed_serve_for_fitting_only(settings, message):
-    loader = d.DataLoader(ROWS, 8, **settings)
-    examples = as_examples(loader)
-    assert len(examples) == len(loader.sampler)
-    assert examples.inputs.equal(X[examples.targets])
-    with pytest.raises(ValueError, match=message):
-        as_inputs(loader)
+def test_a_samplers_chances_become_weights():
+    stated = as_batches(d.DataLoader(ROWS, 8, sampler=d.WeightedRandomSampler(1.0 + Y, 30)))
+    assert stated.weights[:, 0].equal(1.0 + Y)
+    counted = as_batches(d.DataLoader(ROWS, 8, sampler=MostlyOdd())).weights
+    assert float(counted[1::2].mean() / counted[::2].mean()) == pytest.approx(5, rel=0.15)
 
 
 def test_an_ordered_choice_of_rows_and_a_subclass_are_respected():

@@ -9,7 +9,7 @@ import torch
 from cases import mlp, problem, targets
 from oracles import Oracle, relative_error
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 import sigmahat as sh
 from sigmahat.delta import fitting
@@ -42,14 +42,6 @@ def test_flat_and_column_targets_and_outputs_agree():
             assert relative_error(delta.predict(x).epistemic_std, expected) < 1e-5
 
 
-class Augmented(Dataset):
-    def __len__(self):
-        return 10
-
-    def __getitem__(self, index):
-        return torch.randn(4), 0
-
-
 def spoil(x):
     return x.index_fill(0, torch.tensor([17]), torch.nan)
 
@@ -57,13 +49,19 @@ def spoil(x):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda x, y: {"data": DataLoader(TensorDataset(x, y), 7, drop_last=True)}, "drop_last"),
-        (lambda x, y: {"data": DataLoader(Augmented())}, "random augmentation"),
         (lambda x, y: {"data": (x, y[1:])}, "60 inputs but 59 targets"),
         (lambda x, y: {"data": (spoil(x), y)}, "Row 17 of the inputs"),
         (lambda x, y: {"data": (x[:0], y[:0])}, "empty"),
         (lambda x, y: {"data": (x, y + 1)}, "class number from 0 to 2"),
-        (lambda x, y: {"data": (x, nn.functional.one_hot(y))}, "argmax"),
+        (lambda x, y: {"data": (x, 1 - nn.functional.one_hot(y))}, "sum to one"),
+        (lambda x, y: {"data": (x, y * 0 - 100)}, "Every target is missing"),
+        (lambda x, y: {"sample_weight": y[1:]}, "59 values for 60 rows"),
+        (lambda x, y: {"sample_weight": y - 1}, "zero or more"),
+        (lambda x, y: {"class_weight": [1, 2]}, "one for each"),
+        (lambda x, y: {"class_weight": "balance"}, "Did you mean 'balanced'"),
+        (lambda x, y: {"groups": y * 0}, "one group"),
+        (lambda x, y: {"groups": ["a", None] * 30}, "groups are missing"),
+        (lambda x, y: {"data": (x, x[:, :3]), "likelihood": "poisson"}, "count of zero or more"),
         (lambda x, y: {"likelihood": "gaussian"}, "one target per output"),
         (lambda x, y: {"likelihood": "categorial"}, "Did you mean 'categorical'"),
         (lambda x, y: {"estimator": "OPG"}, "Did you mean 'opg'"),

@@ -6,8 +6,8 @@ from cases import WIDTHS, mlp, problem, targets
 from oracles import Oracle, relative_error
 
 import sigmahat as sh
-from sigmahat.core.likelihoods import Likelihood, make_likelihood
-from sigmahat.delta import request, row_matrix
+from sigmahat.core.likelihoods import make_likelihood
+from sigmahat.delta import request
 
 
 @pytest.mark.parametrize("likelihood", WIDTHS)
@@ -22,20 +22,18 @@ def test_a_small_ggn_is_never_sketched(likelihood):
 
 
 @pytest.mark.parametrize("scale", [1, 300])
-def test_the_quick_sum_of_roots_equals_the_plain_one(scale):
+def test_the_roots_make_up_the_curvature_of_a_softmax(scale):
     family = make_likelihood("categorical")
-    outputs = torch.randn(20, 7)
-    factors = torch.randn(20, 6)
-    arguments = scale * outputs.double(), factors.double()
-    torch.testing.assert_close(
-        family.fisher_sum(*arguments), Likelihood.fisher_sum(family, *arguments)
-    )
+    outputs = scale * torch.randn(20, 7).double()
+    roots, p = family.fisher_sum(outputs, torch.eye(6).double()[:, None]), outputs.softmax(1)
+    curvature = p.diag_embed() - p[:, :, None] * p[:, None]
+    torch.testing.assert_close(torch.einsum("rni,rnj->nij", roots, roots), curvature)
 
 
 @pytest.mark.parametrize("rows", [2, 3])
 def test_a_sketch_is_near_the_ggn_and_says_what_it_is(rows, monkeypatch, tmp_path):
     model, x, y = mlp(6), torch.randn(4000, 4), torch.randint(6, (4000,))
-    monkeypatch.setattr(row_matrix, "QUICK_GGN", rows * 4000 * 72)
+    monkeypatch.setattr("sigmahat.delta.problem.QUICK_GGN", rows * 4000 * 72)
     settings = {"likelihood": "categorical", "l2": 0.05, "estimator": "ggn", "rank": 99}
     exact = sh.Delta.fit(model, (x, y), **settings)
     sh.Delta.fit(model, (x, y), sketch=True, **settings).save(tmp_path)
@@ -70,7 +68,7 @@ def test_the_default_sketches_a_large_ggn_and_stays_near(likelihood, drawn, monk
         loss(model(x), y).backward()
         optimiser.step()
     exact = sh.Delta.fit(model, (x, y), likelihood=likelihood)
-    monkeypatch.setattr(row_matrix, "QUICK_GGN", 0)
+    monkeypatch.setattr("sigmahat.delta.problem.QUICK_GGN", 0)
     monkeypatch.setattr(request, "_ENOUGH_ROWS", drawn or 10**6)
     sketch = sh.Delta.fit(model, (x, y), likelihood=likelihood)
     assert (sketch.diagnostics.sketched, exact.diagnostics.sketched) == (True, False)

@@ -280,8 +280,8 @@ def test_a_hybrid(make, settings, tmp_path):
     assert_same(hybrid.ensemble.networks, fit(make, loader, **settings).networks)
     hybrid.save(tmp_path)
     assert sh.load(tmp_path, make).predict(X).score.allclose(hybrid.predict(X).score)
-    with pytest.raises(ValueError, match="without augmentation"):
-        sh.Hybrid.fit(make, Jittered(), likelihood="categorical", **settings)
+    augmented = sh.Hybrid.fit(make, Jittered(), likelihood="categorical", members=2, **settings)
+    assert_same(augmented.ensemble.networks, fit(make, Jittered(), **settings).networks)
 
 
 def test_a_killed_loop_goes_on_after_its_last_whole_member(tmp_path, monkeypatch):

@@ -8,8 +8,8 @@ from oracles import Oracle, distribution, relative_error
 from torch import nn
 
 import sigmahat as sh
-from sigmahat.core.examples import as_examples
 from sigmahat.core.objective import measure_objective
+from sigmahat.core.reading import as_batches
 from sigmahat.ensemble import groups, packed, stack_sizes
 from sigmahat.models.lenet import lenet
 
@@ -139,7 +139,7 @@ def test_objective_on_a_resample():
     model, x, y = problem(count=700)
     rows, before = torch.randint(700, (700,)), copy.deepcopy(model.state_dict())
     likelihood = sh.Ensemble.fit(mlp, (x, y), members=1, **SHORT).likelihood
-    measured = measure_objective(model, as_examples((x, y)), likelihood, 0.1, rows)
+    measured = measure_objective(model, as_batches((x, y)), likelihood, 0.1, rows)
     expected = Oracle(model, x[rows], y[rows], "categorical", 0.1).objective()
     assert measured == pytest.approx(expected, rel=1e-5)
     torch.testing.assert_close(model.state_dict(), before)

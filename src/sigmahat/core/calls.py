@@ -1,6 +1,7 @@
 """One call of a user's `forward`: how it takes a batch, and what it must give back."""
 
 import inspect
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -20,6 +21,11 @@ def call(module: nn.Module, inputs: Inputs, state: dict[str, Tensor] | None = No
 def shaped_call(
     module: nn.Module, inputs: Inputs, state: dict[str, Tensor] | None = None
 ) -> Tensor:
+    return _checked(_predictions_in(whole_call(module, inputs, state)), row_count(inputs))
+
+
+def whole_call(module: nn.Module, inputs: Inputs, state: dict[str, Tensor] | None = None) -> Any:
+    """All that `forward` returns."""
     given = _repacked(inputs)
     has_parts = type(given) in (tuple, dict)
     args, kwargs = (given, {}) if type(given) is tuple else ((), given)
@@ -37,7 +43,7 @@ def shaped_call(
         if has_parts and not unpacked and wrong_type:
             raise TypeError(_unwanted_parts(given)) from error
         raise
-    return _checked(outputs, row_count(inputs))
+    return outputs
 
 
 def is_scripted(module: nn.Module) -> bool:
@@ -83,11 +89,29 @@ def _unwanted_parts(inputs: Any) -> str:
     )
 
 
-def _checked(outputs: Any, count: int) -> Tensor:
-    if not isinstance(outputs, Tensor):
+def _predictions_in(result: Any) -> Tensor:
+    """The part named `logits`, as by Hugging Face, or `out`, as by torchvision's segmentation
+    models; else the only tensor in a dict, or the first in a tuple. A loss does not count."""
+    if isinstance(result, Tensor):
+        return result
+    named = result if isinstance(result, Mapping) else {"logits": getattr(result, "logits", None)}
+    parts = [named[key] for key in ("logits", "out") if named.get(key) is not None]
+    if not parts and isinstance(result, Mapping | tuple | list):
+        values = result.values() if isinstance(result, Mapping) else result
+        parts = [part for part in values if isinstance(part, Tensor) and part.ndim]
+        if len(parts) > 1 and isinstance(result, Mapping):
+            raise TypeError(
+                f"The model returns {', '.join(map(repr, result))}. Put its predictions under "
+                "'logits', or wrap it so that it returns them alone."
+            )
+    if not parts or not isinstance(parts[0], Tensor):
         raise TypeError(
-            f"The model returns a {type(outputs).__name__}. Wrap it so that it returns one tensor."
+            f"The model returns a {type(result).__name__}. Wrap it so that it returns one tensor."
         )
+    return parts[0]
+
+
+def _checked(outputs: Tensor, count: int) -> Tensor:
     # A model that ends in squeeze() drops the batch axis of a single example.
     if count > 1 and outputs.shape[:1] != (count,):
         raise ValueError(

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-LIKELIHOODS = ("categorical", "bernoulli", "gaussian", "heteroscedastic")
+LIKELIHOODS = ("categorical", "bernoulli", "gaussian", "heteroscedastic", "poisson")
 """Here, so that a config can be checked without torch."""
 FOR_CLASSES = LIKELIHOODS[:2]
 VARIANCE_HEADS = ("softplus", "variance", "log_variance", "std", "log_std")

@@ -7,15 +7,15 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor, nn
 
-from sigmahat.core.calls import shaped_call
+from sigmahat.core.calls import call, shaped_call, whole_call
 from sigmahat.core.choices import VARIANCE_HEADS
-from sigmahat.core.examples import Examples, Inputs, probe_of
-from sigmahat.core.likelihoods import Heteroscedastic, Likelihood
+from sigmahat.core.examples import Batches, Examples, Inputs, probe_of
+from sigmahat.core.likelihoods import Heteroscedastic, Likelihood, Poisson
 from sigmahat.core.modes import evaluating
 from sigmahat.core.network import duplicate, outputs_for
 from sigmahat.core.placement import placed
 
-_SAMPLE = 1000
+_SAMPLE, _FEW = 1000, 64
 _FITS, _DOUBTFUL, _HOPELESS = 1.25, 1.4, 5.0  # how far the residuals are from the predicted σ
 _trained_here = ContextVar("trained_here", default=False)
 
@@ -49,19 +49,55 @@ def trained_here(is_so: bool) -> Iterator[None]:
         _trained_here.reset(token)
 
 
-def check_trained(module: nn.Module, examples: Examples, likelihood: Likelihood) -> None:
+def check_trained(module: nn.Module, data: Batches, likelihood: Likelihood) -> None:
     """Also what its residuals show. The targets have been checked."""
-    check_outputs(module, examples.inputs, likelihood)
-    if likelihood.classifies or _trained_here.get():
+    check_outputs(module, data.sample.inputs, likelihood)
+    if _trained_here.get():
         return
-    sample = examples.spread(_SAMPLE)
+    if likelihood.classifies:
+        return _check_part(module, data.sample.spread(_FEW), likelihood)
+    if len(sample := data.sample.spread(_SAMPLE).complete) < 10:
+        return
     outputs, targets = outputs_for(module, sample.inputs).double(), sample.targets.cpu().double()
-    if len(targets) < 10:
-        return
+    if isinstance(likelihood, Poisson):
+        _check_log_rates(outputs, targets)
     _check_units(likelihood.mean(outputs), targets)
     if isinstance(likelihood, Heteroscedastic):
         _check_order(outputs, targets)
         _check_variance(outputs, targets, likelihood)
+
+
+def _check_part(module: nn.Module, sample: Examples, likelihood: Likelihood) -> None:
+    """Of a tuple we take the first tensor, which could be features instead."""
+    if sample.targets.ndim > 1 or len(sample) < 10:
+        return
+    with torch.no_grad(), evaluating(module):
+        if not isinstance(
+            whole_call(module, placed(probe_of(sample.inputs), module)), tuple | list
+        ):
+            return
+        parts = whole_call(module, placed(sample.inputs, module))
+        chosen = call(module, placed(sample.inputs, module))
+
+    def accuracy(logits: Tensor) -> float:
+        return float((logits.argmax(1).cpu() == sample.targets.cpu()).double().mean())
+
+    for place, part in enumerate(parts):
+        is_table = isinstance(part, Tensor) and part.shape[:-1] == (len(sample),)
+        if is_table and part.shape != chosen.shape and accuracy(part) > accuracy(chosen) + 0.2:
+            raise ValueError(
+                f"The model returns a tuple, whose first tensor is taken for the logits, but part "
+                f"{place} fits the labels far better. Return the logits first, or alone."
+            )
+
+
+def _check_log_rates(outputs: Tensor, targets: Tensor) -> None:
+    as_rates, as_logs = ((each.mean() - targets.mean()).abs() for each in (outputs, outputs.exp()))
+    if outputs.min() >= 0 and as_logs > targets.mean() / 2 > 2 * as_rates:
+        raise ValueError(
+            "The model returns rates, and likelihood='poisson' needs log rates. Remove its last "
+            "exp, or return rate.log()."
+        )
 
 
 def _is_squashed(module: nn.Module, probe: Inputs) -> bool:

@@ -38,7 +38,7 @@ def as_tensors(values: Any) -> Any:
     if isinstance(values, rnn.PackedSequence):
         return Padded(*map(as_tensor, rnn.pad_packed_sequence(values, batch_first=True)))
     if isinstance(values, Mapping):
-        return {key: as_tensors(values[key]) for key in values}
+        return {key: as_tensors(values[key]) for key in values if not _is_remark(values[key])}
     if isinstance(values, tuple) or (isinstance(values, list) and not _lists_numbers(values)):
         return tuple(map(as_tensors, values))
     return as_tensor(values)
@@ -55,6 +55,12 @@ def as_tensor(values: Any) -> Tensor:
     if array.dtype.kind not in _NUMERIC:
         raise TypeError(f"Data must be numeric, not {array.dtype}. Encode text as numbers first.")
     return torch.from_numpy(np.require(array, requirements=["C", "W"]))
+
+
+def _is_remark(value: Any) -> bool:
+    """Batches often carry their raw text or file names along, which no model reads."""
+    first = value[0] if isinstance(value, list | tuple) and value else value
+    return first is None or isinstance(first, str)
 
 
 def _lists_numbers(values: Any) -> bool:

@@ -1,19 +1,23 @@
-"""Users' data, in any of its accepted forms, as tensors that can be indexed by row."""
+"""Rows of inputs and targets, and the one interface through which methods read them."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import chain, islice
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
-from sigmahat.core.conversion import Padded, as_tensor, as_tensors
-from sigmahat.core.loaders import in_order
+from sigmahat.core.conversion import Padded
 
 Inputs = Tensor | tuple[Any, ...] | dict[str, Any]
 """A tensor, or a tuple or dict of them, with one row per example."""
+PIECE_BYTES = 2**22
+"""Of a stream, held at once where nothing else sets the size."""
+DIFFERENT_SHAPES = (
+    "The examples differ in shape. Pass a DataLoader that takes them one by one, and whose "
+    "collate_fn pads each batch."
+)
 
 
 def map_inputs(function: Callable[..., Any], *inputs: Any) -> Any:
@@ -47,10 +51,13 @@ def spans(count: int, size: int) -> Iterator[slice]:
     return (slice(start, min(start + size, count)) for start in range(0, count, size))
 
 
+def spread_over(total: int, count: int) -> Tensor:
+    """Up to `count` row numbers from all over the data, which may be sorted."""
+    return torch.arange(min(count, total)) * total // min(count, total)
+
+
 def spread_rows(inputs: Inputs, count: int) -> Inputs:
-    """Up to `count` rows from all over the data, which may be sorted."""
-    total = row_count(inputs)
-    return take_rows(inputs, torch.arange(min(count, total)) * total // min(count, total))
+    return take_rows(inputs, spread_over(row_count(inputs), count))
 
 
 def probe_of(inputs: Inputs) -> Inputs:
@@ -58,136 +65,166 @@ def probe_of(inputs: Inputs) -> Inputs:
     return take_rows(inputs, torch.arange(7) * row_count(inputs) // 7)
 
 
+def bytes_in(inputs: Inputs) -> int:
+    return sum(tensor.nbytes for tensor in tensors_in(inputs))
+
+
+def row_shape(inputs: Any) -> Any:
+    """Batches can be joined if theirs are equal."""
+    if isinstance(inputs, Padded):
+        return inputs.values.shape[2:]
+    if isinstance(inputs, dict):
+        return [(key, row_shape(inputs[key])) for key in sorted(inputs, key=str)]
+    return list(map(row_shape, inputs)) if isinstance(inputs, tuple) else inputs.shape[1:]
+
+
+def joined(batches: Sequence[Any]) -> Any:
+    first = batches[0]
+    if len(batches) == 1:
+        return first
+    if isinstance(first, Padded):
+        return Padded.joined(batches)
+    if isinstance(first, dict):
+        return {key: joined([batch[key] for batch in batches]) for key in first}
+    if isinstance(first, tuple):
+        return tuple(map(joined, zip(*batches, strict=True)))
+    try:
+        return torch.cat(list(batches))
+    except RuntimeError as error:
+        raise ValueError(DIFFERENT_SHAPES) from error
+
+
+def merged(batches: Iterator[Inputs], fit: Callable[[Inputs], int]) -> Iterator[Inputs]:
+    """With neighbours of one shape joined, and in as many rows as `fit` allows for that shape."""
+    waiting: list[Inputs] = []
+    count = 0
+    for batch in batches:
+        most = max(1, fit(batch))
+        for span in spans(row_count(batch), most):
+            part = take_rows(batch, span)
+            if waiting and (
+                count + row_count(part) > most or row_shape(part) != row_shape(waiting[0])
+            ):
+                yield joined(waiting)
+                waiting, count = [], 0
+            waiting.append(part)
+            count += row_count(part)
+    if waiting:
+        yield joined(waiting)
+
+
+class Batches(ABC):
+    """Examples that can be read again, and are the same each time."""
+
+    groups: Tensor | None
+    """For each row, the number of the group that it is resampled with."""
+    draws: int
+    """How many times each example is present, as augmentation drew it."""
+    targets_vary: bool
+    """In shape, from batch to batch."""
+    counting: int | None
+    """How many examples have any weight, if some may have none."""
+
+    @property
+    def count(self) -> int:
+        """N, by which a mean loss is divided."""
+        return self.counting or len(self) // self.draws
+
+    def counted(self: Any, count: int) -> "Batches":
+        return replace(self, counting=count)
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def batches(self, size: int, rows: Tensor | None = None) -> Iterator[tuple[slice, "Examples"]]:
+        """All `rows` in their order, at most `size` at a time, each batch with its place among
+        them. Batches may differ in shape. Ascending rows are the quickest to read."""
+
+    @abstractmethod
+    def drawn(self, rows: Tensor) -> "Examples":
+        """One batch to train on, with any augmentation drawn afresh."""
+
+    @abstractmethod
+    def spread(self, count: int) -> "Batches":
+        """Up to `count` rows from all over the data."""
+
+    @abstractmethod
+    def mapped(self, change: Callable[["Examples"], "Examples"]) -> "Batches":
+        """With each batch changed when it is read."""
+
+    @abstractmethod
+    def marked(self, weights: Tensor | None, groups: Tensor | None) -> "Batches":
+        """With each example's weight multiplied by one of these [N, 1], and in these groups."""
+
+    @property
+    @abstractmethod
+    def sample(self) -> "Examples":
+        """Some rows of the largest shape, to try a model on."""
+
+    def pieces(self, rows: Tensor | None = None) -> Iterator[tuple[slice, "Examples"]]:
+        """`batches` of a convenient size."""
+        size = PIECE_BYTES * len(self.sample) // bytes_in((self.sample.inputs, self.sample.targets))
+        return self.batches(max(1, size), rows)
+
+    def each(self) -> Iterator["Examples"]:
+        return (batch for _, batch in self.pieces())
+
+
 @dataclass(frozen=True)
-class Examples:
+class Examples(Batches):
+    """Batches in memory, which is the fast path; and one batch of any."""
+
     inputs: Inputs
     targets: Tensor
+    weights: Tensor | None = None
+    """[n, 1], or once the targets are checked one for each, which is zero if it is missing."""
+    groups: Tensor | None = None
+    counting: int | None = None
+    draws = 1
+    targets_vary = False
 
     def __len__(self) -> int:
         return len(self.targets)
 
     def __getitem__(self, rows: Tensor | slice) -> "Examples":
-        return Examples(*take_rows((self.inputs, self.targets), rows))
+        parts = self.inputs, self.targets, self.weights, self.groups
+        taken: list[Any] = [None if part is None else take_rows(part, rows) for part in parts]
+        return Examples(*taken)
+
+    def batches(self, size: int, rows: Tensor | None = None) -> Iterator[tuple[slice, "Examples"]]:
+        for span in spans(len(self if rows is None else rows), size):
+            yield span, self[span if rows is None else rows[span]]
+
+    def drawn(self, rows: Tensor) -> "Examples":
+        return self[rows]
 
     def spread(self, count: int) -> "Examples":
-        return Examples(*spread_rows((self.inputs, self.targets), count))
+        return self[spread_over(len(self), count)]
+
+    def mapped(self, change: Callable[["Examples"], "Examples"]) -> "Examples":
+        return change(self)
+
+    def marked(self, weights: Tensor | None, groups: Tensor | None) -> "Examples":
+        groups = self.groups if groups is None else groups
+        weights = both_weights(self.weights, weights)
+        placed = None if weights is None else weights.to(self.targets.device, torch.float32)
+        return replace(self, weights=placed, groups=groups)
+
+    @property
+    def sample(self) -> "Examples":
+        return self
+
+    def pieces(self, rows: Tensor | None = None) -> Iterator[tuple[slice, "Examples"]]:
+        return self.batches(len(self if rows is None else rows), rows)
+
+    @property
+    def complete(self) -> "Examples":
+        """Those rows whose targets all count."""
+        return self if self.weights is None else self[self.weights.all(1).nonzero()[:, 0]]
 
 
-def as_inputs(inputs: Any) -> Inputs:
-    """Inputs to predict for. Of examples that are tuples, the last part is the target."""
-    if isinstance(inputs, Dataset | DataLoader) or _lists_examples(inputs, tuple):
-        inputs = _read_all(inputs, predicting=True)
-        if type(inputs) is tuple:
-            inputs = inputs[0] if len(inputs) <= 2 else inputs[:-1]
-    inputs = as_tensors(inputs)
-    _check_rows(inputs, "inputs")
-    return inputs
-
-
-def as_examples(data: Any) -> Examples:
-    """Training data: `(inputs, targets)`, or a list, Dataset or DataLoader of such pairs."""
-    if isinstance(data, Examples):
-        return data
-    if isinstance(data, Iterator) and not isinstance(data, Dataset):
-        data = list(data)
-    if isinstance(data, Dataset | DataLoader) or _lists_examples(data, tuple, list):
-        data = _read_all(data, predicting=False)
-    if not isinstance(data, tuple | list) or len(data) < 2:
-        raise TypeError(
-            "Data must be (inputs, targets), or a list, Dataset or DataLoader of such pairs."
-        )
-    inputs = as_tensors(data[0] if len(data) == 2 else tuple(data[:-1]))
-    _check_rows(inputs, "inputs")
-    targets = as_tensor(data[-1])
-    _check_rows(targets, "targets")
-    if row_count(inputs) != len(targets):
-        raise ValueError(
-            f"There are {row_count(inputs)} inputs but {len(targets)} targets. Give one of each "
-            "per example."
-        )
-    return Examples(inputs, targets)
-
-
-def _lists_examples(data: Any, *kinds: type) -> bool:
-    """Whether it is a list of examples, each of one of these kinds, rather than of their parts."""
-    if not (isinstance(data, list) and data and type(data[0]) in kinds and len(data[0]) > 1):
-        return False
-    return all(type(row) is type(data[0]) and len(row) == len(data[0]) for row in data)
-
-
-def _check_rows(inputs: Inputs, name: str) -> None:
-    tensors = tensors_in(inputs)
-    if any(tensor.ndim == 0 for tensor in tensors):
-        raise TypeError(f"The {name} must be tensors or arrays with one row per example.")
-    counts = {len(tensor) for tensor in tensors}
-    if len(counts) > 1:
-        raise ValueError(f"The parts of the {name} differ in length: {sorted(counts)}.")
-    if not any(counts):
-        raise ValueError(f"The {name} are empty. Give at least one example.")
-    for tensor in tensors:
-        # The extremes show any NaN or infinity without a mask as large as the data.
-        if tensor.is_floating_point() and not torch.stack(tensor.aminmax()).isfinite().all():
-            row = int((~tensor.isfinite()).nonzero()[0, 0])
-            raise ValueError(f"Row {row} of the {name} holds NaN or infinity. Fill or drop it.")
-
-
-def _read_all(source: Any, predicting: bool) -> Inputs:
-    if isinstance(source, list):
-        rows = (tuple(map(as_tensors, row)) for row in source)
-        return _joined([map_inputs(lambda tensor: tensor[None], row) for row in rows])
-    loader = source if isinstance(source, DataLoader) else DataLoader(source, batch_size=1024)
-    loader = in_order(loader, predicting)
-    if not isinstance(loader.dataset, IterableDataset):
-        _refuse_random(loader)
-        if predicting:
-            _refuse_reordering(loader)
-    if not (batches := list(map(as_tensors, loader))):
-        raise ValueError("The data are empty. Give at least one example.")
-    return _joined(batches)
-
-
-def _joined(batches: Sequence[Any]) -> Any:
-    first = batches[0]
-    if isinstance(first, Padded):
-        return Padded.joined(batches)
-    if isinstance(first, dict):
-        return {key: _joined([batch[key] for batch in batches]) for key in first}
-    if isinstance(first, tuple):
-        return tuple(map(_joined, zip(*batches, strict=True)))
-    try:
-        return torch.cat(list(batches))
-    except RuntimeError as error:
-        raise ValueError("The examples differ in shape. Pad them all to one size.") from error
-
-
-def _are_same(first: Inputs, second: Inputs) -> bool:
-    return all(
-        a.shape == b.shape and a.isclose(b, equal_nan=True).all()
-        for a, b in zip(tensors_in(first), tensors_in(second), strict=True)
-    )
-
-
-def _refuse_random(loader: Any) -> None:
-    """The data are read once, so augmentation would freeze into one arbitrary draw."""
-    batches = loader.batch_sampler or ([key] for key in loader.sampler)
-    for row in islice(chain.from_iterable(batches), 32):
-        if not _are_same(as_tensors(loader.dataset[row]), as_tensors(loader.dataset[row])):
-            raise ValueError(
-                f"Example {row} changes from one read to the next. Turn off random augmentation."
-            )
-
-
-def _refuse_reordering(loader: Any) -> None:
-    """A collate_fn may sort its batch, as by length, where no sampler shows it."""
-    if not loader.batch_sampler or loader.collate_fn is default_collate:
-        return
-    rows = loader.batch_sampler[0]
-    forwards, backwards = (
-        as_tensors(loader.collate_fn([loader.dataset[row] for row in each]))
-        for each in (rows, rows[::-1])
-    )
-    if not _are_same(forwards, map_inputs(lambda tensor: tensor.flip(0), backwards)):
-        raise ValueError(
-            "The DataLoader's collate_fn reorders the rows of a batch or changes them at random, "
-            "so predictions could not be matched to them. Use one that keeps them as they come."
-        )
+def both_weights(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return first * second.to(first.device)

@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from sigmahat.core.allocator import reuse_freed_memory
-from sigmahat.core.calls import call, is_scripted
-from sigmahat.core.examples import Inputs, row_count, spans, take_rows
+from sigmahat.core.calls import call, is_scripted, shaped_call
+from sigmahat.core.examples import Inputs, bytes_in, row_count, spans, take_rows
 from sigmahat.core.modes import evaluating
 from sigmahat.core.placement import placed
 from sigmahat.core.states import as_array, described, settled_state
 
 EVALUATION_BATCH = 256
+_MOST_INPUT_BYTES = 2**24  # in such a batch, as large images have large activations
 
 # A script ignores the switch in `attention_as_trained`, but heeds these.
 _NO_FAST_ATTENTION = {"use_nested_tensor": False, "activation_relu_or_gelu": 0}
@@ -26,9 +27,19 @@ _NO_FAST_ATTENTION = {"use_nested_tensor": False, "activation_relu_or_gelu": 0}
 @torch.no_grad()
 def outputs_for(module: nn.Module, inputs: Inputs, batch_size: int = EVALUATION_BATCH) -> Tensor:
     """Raw outputs for any number of inputs, in evaluation mode, on the CPU."""
+    count = row_count(inputs)
+    size = max(1, min(batch_size, _MOST_INPUT_BYTES * count // bytes_in(inputs)))
     with evaluating(module):
-        batches = (take_rows(inputs, rows) for rows in spans(row_count(inputs), batch_size))
+        batches = (take_rows(inputs, rows) for rows in spans(count, size))
         return torch.cat([call(module, placed(batch, module)) for batch in batches]).cpu()
+
+
+@torch.no_grad()
+def shaped_outputs(module: nn.Module, inputs: Inputs) -> Tensor:
+    """As the model returns them, for the first row twice: it may squeeze a batch of one."""
+    pair = take_rows(inputs, torch.zeros(2, dtype=torch.int64))
+    with evaluating(module):
+        return shaped_call(module, placed(pair, module))
 
 
 def trainable(module: nn.Module) -> dict[str, nn.Parameter]:

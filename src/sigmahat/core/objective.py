@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from sigmahat.core.examples import Examples, spans
+from sigmahat.core.examples import Batches
 from sigmahat.core.likelihoods import Likelihood
+from sigmahat.core.loss import BatchLoss
 from sigmahat.core.modes import differentiable_rnns, differentiating, evaluating
 from sigmahat.core.network import (
     EVALUATION_BATCH,
@@ -32,17 +33,15 @@ def with_penalty(mean_nll: float, gradient: Tensor, weights: Tensor, l2: float) 
 
 
 def measure_objective(
-    module: nn.Module, examples: Examples, likelihood: Likelihood, l2: float, rows: Tensor
+    module: nn.Module, examples: Batches, likelihood: Likelihood, l2: float, rows: Tensor
 ) -> Objective:
     """The objective on `rows` of the examples, where a row may appear many times."""
     weights = list(trainable(module).values())
     distinct, counts = rows.unique(return_counts=True)
     mean_nll, gradient = 0.0, torch.zeros_like(_flat(weights))
     with differentiating(), evaluating(module), differentiable_rnns(module):
-        for span in spans(len(distinct), EVALUATION_BATCH):
-            batch = examples[distinct[span]]
-            outputs = call(module, placed(batch.inputs, module))
-            losses = likelihood.nll(outputs, batch.targets.to(outputs.device))
+        for span, batch in examples.batches(EVALUATION_BATCH, distinct):
+            losses = BatchLoss(likelihood, call(module, placed(batch.inputs, module)), batch).each
             loss = losses @ counts[span].to(losses) / len(rows)
             gradient += gradient_of(loss, weights)
             mean_nll += loss.item()

@@ -1,20 +1,27 @@
 """What every method returns."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from sigmahat.core import storage
-from sigmahat.core.likelihoods import Likelihood
+from sigmahat.core.examples import Inputs
+from sigmahat.core.likelihoods import Likelihood, PerPosition
+from sigmahat.core.likelihoods.predictive import Predictive
+from sigmahat.core.network import shaped_outputs
 from sigmahat.core.training_rows import TrainingRows
+
+P = TypeVar("P", bound="Prediction")
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """Each field is a CPU tensor [n, outputs]; for classifiers, on the probability scale."""
+    """Each field is a CPU tensor [n, outputs], or of the logits' shape where they have pixels or
+    tokens. For classifiers it is on the probability scale."""
 
     mean: Tensor
     epistemic_std: Tensor
@@ -26,6 +33,34 @@ class Prediction:
     """Bounds on `epistemic_std` without the Delta method's truncation. Ensembles have none."""
     information: Tensor | None = None
     """[n], from an ensemble of classifiers: the mutual information of the label and the member."""
+    outputs: Tensor | None = None
+    """The raw ones, for a user's own likelihood, whose distribution the mean may not settle."""
+
+    @classmethod
+    def joined(cls, parts: Iterable[Self]) -> Self:
+        """One after another. Where some have fewer tokens or pixels, zeros make up for them."""
+        first, *others = parts
+        found = (
+            name for name, value in vars(first).items() if others and isinstance(value, Tensor)
+        )
+        return replace(first, **{k: _padded([vars(p)[k] for p in (first, *others)]) for k in found})
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> Self:
+        """With a change to each field that has a value for each output."""
+        fields = (name for name, value in vars(self).items() if getattr(value, "ndim", 0) > 1)
+        changes: dict[str, Any] = {name: change(vars(self)[name]) for name in fields}
+        return replace(self, **changes)
+
+    def shaped(self, likelihood: Likelihood, network: nn.Module, inputs: Inputs) -> Self:
+        """From flat fields to the shape of the logits, if they have positions."""
+        if not isinstance(likelihood, PerPosition):
+            return self
+        shape = shaped_outputs(network, inputs).shape[1:]
+        return self.mapped(lambda values: values.reshape(len(values), *shape))
+
+    def predictive(self, likelihood: Likelihood) -> Predictive:
+        """The distribution of new targets that are not classes."""
+        return likelihood.predictive(self.mean, self.total_std, self.outputs)
 
     def widened(self, factor: Tensor | float) -> "Prediction":
         """With every standard deviation multiplied by `factor`."""
@@ -48,7 +83,35 @@ class Prediction:
     @property
     def score(self) -> Tensor:
         """One number per input [n]: the root of the epistemic variance summed over outputs."""
-        return self.epistemic_std.norm(dim=1)
+        return self.epistemic_std.flatten(1).norm(dim=1)
+
+
+def by_position(p: P, targets: Tensor, likelihood: Likelihood) -> tuple[P, Tensor, Likelihood]:
+    """With a row for each pixel or token, if there are those."""
+    if not isinstance(likelihood, PerPosition):
+        return p, targets, likelihood
+    rows = replace(p, information=None).mapped(
+        lambda values: _rows(values, p.mean.ndim, likelihood)
+    )
+    if len(labels := likelihood.target_rows(targets)) != len(rows.mean):
+        raise ValueError(
+            f"The predictions have shape {tuple(p.mean.shape)}, and the targets "
+            f"{tuple(targets.shape)}. Give a target for each pixel or token."
+        )
+    return rows, labels, likelihood.each
+
+
+def _rows(values: Tensor, axes: int, likelihood: PerPosition) -> Tensor:
+    """Sets for yes-or-no labels have one axis more, for the two answers."""
+    return likelihood.rows(values) if values.ndim == axes else values.reshape(-1, 1, 2)
+
+
+def _padded(parts: list[Tensor]) -> Tensor:
+    shape = map(max, zip(*(part.shape[1:] for part in parts), strict=True))
+    whole, start = parts[0].new_zeros(sum(map(len, parts)), *shape), 0
+    for part in parts:
+        whole[(slice(start, start := start + len(part)), *map(slice, part.shape[1:]))] = part
+    return whole
 
 
 class Predictor(ABC):

@@ -1,14 +1,15 @@
 """What a predictor remembers of its training data, to hold later data against."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from sigmahat.core.examples import Examples, Inputs, as_examples, as_inputs, spans, tensors_in
+from sigmahat.core.examples import Batches, Examples, Inputs, spans, tensors_in
+from sigmahat.core.reading import TARGET_KEYS, as_batches, input_batches
 from sigmahat.core.storage import Array, Stored
 
 _BITS_PER_ROW = 8  # so few that one unseen row in eight also finds its bit set
@@ -25,32 +26,35 @@ class TrainingRows:
     """One packed bit is set for each row, at a place that its values decide."""
     chance: float = 1.0
     """That a new row finds its bit set, by accident or because the data repeat themselves."""
+    target_keys: Sequence[str] = TARGET_KEYS
+    """Which keys of a dict are not for the model."""
 
     @classmethod
-    def of(cls, data: Any, examples: Examples) -> "TrainingRows":
+    def of(cls, data: Any, examples: Batches) -> "TrainingRows":
         """`examples` is what was read from `data`."""
         places = _places(examples, size := _BITS_PER_ROW * len(examples))
         counts = np.bincount(places, minlength=size)
         chance = float(np.mean(counts[places] > 1))
         columns = {place: list(map(str, f.columns)) for place, f in _frames(_named(data))}
-        return cls(columns, np.packbits(counts > 0), max(chance, 1 / (_BITS_PER_ROW + 0.5)))
+        inputs, chance = examples.sample.inputs, max(chance, 1 / (_BITS_PER_ROW + 0.5))
+        keys = [key for key in TARGET_KEYS if not (isinstance(inputs, dict) and key in inputs)]
+        return cls(columns, np.packbits(counts > 0), chance, keys)
 
-    def inputs(self, inputs: Any) -> Inputs:
+    def inputs(self, inputs: Any) -> Iterator[Inputs]:
         """Read inputs to predict for, with a DataFrame's columns in the order of training."""
-        return as_inputs(self._in_order(inputs, "inputs"))
+        return input_batches(self._in_order(inputs, "inputs"), self.target_keys)
 
-    def examples(self, data: Any) -> Examples:
-        return as_examples(self.ordered(data))
+    def examples(self, data: Any) -> Batches:
+        return as_batches(self.ordered(data))
 
     def ordered(self, data: Any) -> Any:
         """The data in their own form, with a DataFrame's columns in the order of training."""
-        named = self._in_order(_named(data), "")
-        if not isinstance(named, dict):
-            return data
-        inputs, targets = named.values()
+        if (named := _named(data)) is data:
+            return self._in_order(data, "")
+        inputs, targets = self._in_order(named, "").values()
         return (*inputs, targets) if len(data) > 2 else (inputs, targets)
 
-    def held_out(self, data: Any, purpose: str) -> Examples:
+    def held_out(self, data: Any, purpose: str) -> Batches:
         """Read examples that the networks must not have been trained on."""
         examples = self.examples(data)
         if self.marks is None:
@@ -78,12 +82,12 @@ class TrainingRows:
 
     def stored(self) -> Stored:
         marks = {} if self.marks is None else {"rows/marks": self.marks}
-        return Stored({"rows": {"columns": self.columns, "chance": self.chance}}, marks)
+        return Stored({"rows": {k: v for k, v in vars(self).items() if k != "marks"}}, marks)
 
     @classmethod
     def restore(cls, stored: Stored) -> "TrainingRows":
         """Formats before 3 remember nothing."""
-        fields = stored.header.get("rows", {"columns": {}})
+        fields = {"columns": {}, "target_keys": ()} | stored.header.get("rows", {})
         return cls(marks=stored.arrays.get("rows/marks"), **fields)
 
 
@@ -129,8 +133,13 @@ def _reordered(frame: Any, names: list[str]) -> Any:
     return frame[[labels[name] for name in names]]
 
 
-def _places(examples: Examples, size: int) -> Array:
-    """A hash of each row that ignores the types and shapes of its numbers."""
+def _places(examples: Batches, size: int) -> Array:
+    hashes = np.concatenate(list(map(_hashes, examples.each())))
+    return ((hashes >> np.uint64(24)) % np.uint64(size)).astype(np.int64)
+
+
+def _hashes(examples: Examples) -> Array:
+    """Of each row, whatever the types and shapes of its numbers."""
     hashes = np.zeros(len(examples), np.uint64)
     for number, tensor in enumerate(tensors_in((examples.inputs, examples.targets))):
         rows = tensor.reshape(len(examples), -1)
@@ -138,7 +147,7 @@ def _places(examples: Examples, size: int) -> Array:
         for span in spans(len(rows), max(1, _CHUNK // max(1, rows.shape[1]))):
             bits = (rows[span].to("cpu", torch.float32) + 0.0).numpy().view(np.uint32)
             hashes[span] += np.einsum("nd,d->n", bits ^ (bits >> np.uint32(16)), odd)
-    return ((hashes >> np.uint64(24)) % np.uint64(size)).astype(np.int64)
+    return hashes
 
 
 def _divergence(share: float, chance: float) -> float:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from sigmahat.core.reading import room_for_data
 from sigmahat.delta.estimators import DEFAULT_GB_ON_CPU
 
 _SCRATCH_PARTS = 8  # one is for chunks of examples, and one of each matrix's for its bands of rows
@@ -27,6 +28,11 @@ class Budget:
     @property
     def for_chunks(self) -> int:
         return self.total // _SCRATCH_PARTS
+
+    @property
+    def for_data(self) -> int:
+        """Up to this, a loader's rows are kept in memory."""
+        return room_for_data(self.total / 1e9)
 
     def for_matrix(self, matrices: int) -> "MatrixBudget":
         return MatrixBudget((self.total - self.for_chunks) // matrices)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from sigmahat.delta.eigensolver import TOLERANCE
-from sigmahat.delta.estimators import ESTIMATORS
+from sigmahat.delta.estimators import matrices_of
 from sigmahat.delta.influence import Influence
 from sigmahat.delta.spectrum import Spectrum
 
@@ -44,12 +44,14 @@ class Covariance:
     sketched: bool = False
     """Whether the GGN was estimated from fewer rows than it has."""
     influence: Influence | None = None
+    uneven: bool = False
+    """Whether the rows had weights or groups."""
     saturates: ClassVar[bool] = False
     """Whether a probability's σ goes through the sigmoid, and not its tangent."""
 
     @property
     def matrices(self) -> tuple[str, ...]:
-        return ESTIMATORS[self.estimator]
+        return matrices_of(self.estimator, self.uneven)
 
     @property
     def damping(self) -> float:

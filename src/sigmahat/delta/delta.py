@@ -1,8 +1,9 @@
 """The Delta method: error bars from the curvature of the loss around one trained network."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,32 +12,39 @@ from torch import Tensor, nn
 from sigmahat.core import storage
 from sigmahat.core.choices import require_choice
 from sigmahat.core.conventions import check_trained
-from sigmahat.core.examples import Examples, as_examples, row_count
+from sigmahat.core.examples import Batches, Inputs, joined, row_count
 from sigmahat.core.likelihoods import (
     Likelihood,
+    Normal,
+    PerPosition,
     make_likelihood,
     unit_rows,
 )
 from sigmahat.core.modes import differentiating
-from sigmahat.core.network import outputs_for, trainable, working_copy
+from sigmahat.core.network import shaped_outputs, trainable, working_copy
 from sigmahat.core.objective import Objective
 from sigmahat.core.prediction import Prediction, Predictor
 from sigmahat.core.probabilities import label_noise
+from sigmahat.core.reading import as_batches
+from sigmahat.core.targets import prepared
 from sigmahat.core.training_rows import TrainingRows
+from sigmahat.core.weighting import Weighting
 from sigmahat.delta import held_out, saving
 from sigmahat.delta.budget import Budget
 from sigmahat.delta.covariance import Covariance
-from sigmahat.delta.derivatives import Derivatives
 from sigmahat.delta.diagnostics import Diagnostics, diagnose
-from sigmahat.delta.estimators import ESTIMATORS, REFIT
+from sigmahat.delta.estimators import ESTIMATORS, REFIT, matrices_of
 from sigmahat.delta.evidence import likeliest_l2
 from sigmahat.delta.fitting import fit_covariance
+from sigmahat.delta.problem import Problem
 from sigmahat.delta.propagation import Quantity, deviations, joint_covariance
 from sigmahat.delta.refit import covariance_with
 from sigmahat.delta.request import Request, checked_l2, checked_rank
-from sigmahat.delta.row_matrix import Problem
 from sigmahat.delta.rows import as_weights
 from sigmahat.delta.subnetwork import Subnetwork, choose_weights
+
+# Outputs that get a Jacobian row each. Those at many positions also make each row cost more.
+_MOST_ROWS, _MOST_ROWS_AT_POSITIONS = 1024, 256
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -55,8 +63,11 @@ class Delta(Predictor):
         model: nn.Module,
         data: Any,
         *,
-        likelihood: str,
+        likelihood: str | Likelihood,
         validation: Any = None,
+        sample_weight: Any = None,
+        class_weight: Any = None,
+        groups: Any = None,
         l2: float | str = "auto",
         estimator: str | Sequence[str] = REFIT,
         rank: int | str = "auto",
@@ -72,6 +83,8 @@ class Delta(Predictor):
 
         The default estimator, `refit`, gives error bars of the bootstrap's size however the model
         was trained. `validation` rows, if there are any, help to set that size and the noise.
+        `sample_weight` and `class_weight` are those of training. Rows with the same value in
+        `groups` count as resampled together.
         The other estimators take `l2`, the λ in mean negative log-likelihood + (λ/2)‖ω‖², or infer
         it by marginal likelihood. `rank="auto"` doubles K until the bounds are within `tolerance`
         of σ. Several estimators share their work: the first is used, and `using` switches.
@@ -99,17 +112,15 @@ class Delta(Predictor):
                 f"validation= sets the size of {REFIT!r} alone. Add that estimator, or choose λ "
                 "on held-out rows with tune_l2."
             )
-        examples = as_examples(data)
-        rows = TrainingRows.of(data, examples)
-        choose_weights(module, weights, examples.inputs)
-        network = Subnetwork.find(module, examples.inputs)
-        width = network.derivatives(examples.inputs).width
-        examples = Examples(examples.inputs, family.checked_targets(examples.targets, width))
+        weighting = Weighting.of(sample_weight, class_weight, groups)
+        examples = as_batches(data, request.budget.for_data, many_draws=True)
+        rows, inputs = TrainingRows.of(data, examples), examples.sample.inputs
+        choose_weights(module, weights, inputs)
+        network = Subnetwork.find(module, inputs)
+        examples, family = prepared(module, examples, family, weighting)
         check_trained(module, examples, family)
         if validation is not None:
-            unseen = rows.held_out(validation, "validation")
-            validation = Examples(unseen.inputs, family.checked_targets(unseen.targets, width))
-            outputs_for(module, validation.spread(2).inputs)  # fail now if their shape is wrong
+            validation = prepared(module, rows.held_out(validation, "validation"), family)[0]
         fitted = cls(
             network, *fit_covariance(network, examples, family, request), request.budget, rows
         )
@@ -122,12 +133,15 @@ class Delta(Predictor):
             fitted = fitted._with_influence(noise_factors=[])
         return fitted
 
-    def _sized_on(self, validation: Examples, training: Examples) -> "Delta":
+    def _sized_on(self, validation: Batches, training: Batches) -> "Delta":
         refit, influence = self._refit, self._covariance.influence
         assert influence is not None
-        module = self._network.derivatives(training.inputs).module
-        stds = refit.predict(validation.inputs).epistemic_std
-        sized = held_out.sized(influence, module, refit.noise_model, stds, validation, training)
+
+        def stds_for(inputs: Inputs) -> Tensor:
+            return refit.predict(inputs).epistemic_std.flatten(1)
+
+        module = self._network.derivatives(training.sample.inputs).module
+        sized = held_out.sized(influence, module, refit.noise_model, stds_for, validation, training)
         return replace(self, _covariance=replace(self._covariance, influence=sized))
 
     def _with_influence(self, **changes: Any) -> "Delta":
@@ -188,7 +202,7 @@ class Delta(Predictor):
         """The same fit with a smaller K, another λ or another of its estimators. Needs no data."""
         old = self._covariance
         if estimator is not None:
-            fitted = [name for name, needs in ESTIMATORS.items() if set(needs) <= set(old.spectra)]
+            fitted = [e for e in ESTIMATORS if set(matrices_of(e, old.uneven)) <= set(old.spectra)]
             fitted = [name for name in fitted if name != REFIT or old.influence]
             require_choice("fitted estimator", estimator, fitted)
         new = covariance_with(
@@ -230,12 +244,12 @@ class Delta(Predictor):
             l2 = likeliest_l2(covariance.inverted, covariance.rank, covariance.count, norm)
         if validation is None:
             return self.using(l2=l2)
-        examples = self.rows.held_out(validation, "validation")
-        derivatives = self._network.derivatives(examples.inputs)
-        targets = self.likelihood.checked_targets(examples.targets, derivatives.width)
-        quantity, room = self._quantity(derivatives, None, "logit"), self._budget.for_chunks
-        problem = Problem(derivatives, Examples(examples.inputs, targets), self.noise_model, room)
-        return self.using(l2=held_out.best_l2(problem, quantity, covariance.damped(l2)))
+        unseen = self.rows.held_out(validation, "validation")
+        derivatives = self._network.derivatives(unseen.sample.inputs)
+        examples = prepared(derivatives.module, unseen, self.likelihood)[0]
+        problem = Problem(derivatives, examples, self.noise_model, self._budget.for_chunks)
+        logits_for = partial(self._quantity, outputs=None, scale="logit")
+        return self.using(l2=held_out.best_l2(problem, logits_for, covariance.damped(l2)))
 
     def predict(
         self, inputs: Any, *, outputs: Sequence[int] | None = None, scale: str = "probability"
@@ -255,34 +269,41 @@ class Delta(Predictor):
         """Predict for many results of `using` in one pass over the inputs."""
         if not variants or any(each._network is not self._network for each in variants):
             raise ValueError("The variants must all come from this fit's using().")
-        inputs, room = self.rows.inputs(inputs), self._budget.for_chunks
-        derivatives = self._network.derivatives(inputs)
-        quantity = self._quantity(derivatives, outputs, scale)
-        covariances = [each._covariance for each in variants]
-        raw, stds = deviations(derivatives, inputs, quantity, covariances, room)
-        return [
-            each._prediction(raw, std, quantity) for each, std in zip(variants, stds, strict=True)
-        ]
+        covariances, room = [each._covariance for each in variants], self._budget.for_chunks
+
+        def for_batch(batch: Inputs) -> Iterator[Prediction]:
+            derivatives, quantity = (
+                self._network.derivatives(batch),
+                self._quantity(batch, outputs, scale),
+            )
+            raw, stds = deviations(derivatives, batch, quantity, covariances, room)
+            for each, std in zip(variants, stds, strict=True):
+                p = each._prediction(raw, std, quantity)
+                yield p.shaped(self.likelihood, derivatives.module, batch) if outputs is None else p
+
+        batches = [list(for_batch(batch)) for batch in self.rows.inputs(inputs)]
+        return list(map(Prediction.joined, zip(*batches, strict=True)))
 
     def _prediction(self, raw: Tensor, stds: Tensor, quantity: Quantity) -> Prediction:
         std, lower, upper = stds
-        if self.likelihood.classifies and not quantity.is_probability:
+        if quantity.is_raw and not isinstance(self.likelihood, Normal):
             return Prediction(raw[:, quantity.columns].to(std), std, std * 0, lower, upper)
         mean = self.likelihood.mean(raw)[:, quantity.columns]
         if quantity.is_probability and self._covariance.saturates:
             noise = label_noise(mean, std)
         else:
             noise = self.noise_model.noise_variance(raw)[:, quantity.columns].sqrt()
-        return Prediction(mean.to(std), std, noise.to(std), lower, upper)
+        kept = raw if self.likelihood.needs_outputs else None
+        return Prediction(mean.to(std), std, noise.to(std), lower, upper, outputs=kept)
 
     @differentiating()
     def covariance(
         self, inputs: Any, *, outputs: Sequence[int] | None = None, scale: str = "probability"
     ) -> Tensor:
         """The joint epistemic covariance across inputs and outputs: [n, outputs, n, outputs]."""
-        inputs, room = self.rows.inputs(inputs), self._budget.for_chunks
+        inputs, room = joined(list(self.rows.inputs(inputs))), self._budget.for_chunks
         derivatives = self._network.derivatives(inputs)
-        quantity = self._quantity(derivatives, outputs, scale)
+        quantity = self._quantity(inputs, outputs, scale)
         count = row_count(inputs) * len(quantity.columns)
         needed = count * (derivatives.size + count) * self._covariance.inverted.vectors.itemsize
         job = f"The joint covariance of {count:,} values"
@@ -304,19 +325,26 @@ class Delta(Predictor):
         draws = as_weights(network.weights + offsets, chosen.values())
         return {name: draw.contiguous() for name, draw in zip(chosen, draws, strict=True)}
 
-    def _quantity(
-        self, derivatives: Derivatives, outputs: Sequence[int] | None, scale: str
-    ) -> Quantity:
+    def _quantity(self, inputs: Inputs, outputs: Sequence[int] | None, scale: str) -> Quantity:
         require_choice("scale", scale, ("probability", "logit"))
-        width = self.likelihood.mean(derivatives.probe_outputs).shape[1]
+        family, module = self.likelihood, self._network.derivatives(inputs).module
+        width = family.mean(shaped_outputs(module, inputs).reshape(2, -1)).shape[1]
         columns = (
             torch.arange(width) if outputs is None else torch.as_tensor(outputs).flatten().cpu()
         )
         whole = columns.dtype in (torch.int32, torch.int64)
         if not (whole and len(columns) and 0 <= columns.min() <= columns.max() < width):
             raise ValueError(f"outputs must list numbers from 0 to {width - 1}, not {outputs}.")
-        jacobian = unit_rows if scale == "logit" else self.likelihood.mean_jacobian
-        return Quantity(jacobian, columns.long(), self.likelihood.classifies and scale != "logit")
+        most = _MOST_ROWS_AT_POSITIONS if isinstance(family, PerPosition) else _MOST_ROWS
+        if scale == "logit":
+            return Quantity(torch.clone, unit_rows, columns.long(), False, len(columns) > most)
+        return Quantity(
+            family.mean,
+            family.mean_jacobian,
+            columns.long(),
+            family.classifies,
+            len(columns) > most,
+        )
 
     def stored(self) -> storage.Stored:
         parts = (self._network, self.likelihood, self._covariance, self._objective)

@@ -10,7 +10,15 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sigmahat.core.calls import is_scripted
-from sigmahat.core.examples import Inputs, map_inputs, row_count, spans, take_rows
+from sigmahat.core.examples import (
+    Inputs,
+    bytes_in,
+    map_inputs,
+    row_count,
+    spans,
+    take_rows,
+    tensors_in,
+)
 from sigmahat.core.modes import differentiable_rnns
 from sigmahat.core.network import call, duplicate, placed, tensors_of, trainable
 from sigmahat.delta.rows import Dense, Rows, as_row, in_row_order
@@ -71,6 +79,10 @@ def one_by_one(module: nn.Module, inputs: Inputs) -> tuple[Tensor, Pullback]:
 _PATHS: dict[str, Path] = {"taped": taped, "vectorised": vectorised, "one_by_one": one_by_one}
 
 
+def _row_size(inputs: Inputs) -> int:
+    return sum(tensor.shape[1:].numel() for tensor in tensors_in(inputs))
+
+
 def differentiable(inputs: Inputs, module: nn.Module) -> Inputs:
     """A copy on the module's device: what inference mode made can't take part in autograd, and a
     model may change its inputs in place."""
@@ -127,9 +139,9 @@ class Derivatives:
 
     @cached_property
     def activation_bytes(self) -> int:
-        """For one example: what autograd holds on to, or the widest layer of a frozen part."""
+        """For one example: what autograd holds on to, or the widest of its inputs and layers."""
         own = {t.untyped_storage().data_ptr() for t in tensors_of(self.module).values()}
-        sizes, outputs = [], [0]
+        sizes, outputs = [], [bytes_in(self.probe)]
 
         def note(tensor: Tensor) -> Tensor:
             with suppress(RuntimeError):  # opaque tensors have no storage
@@ -158,12 +170,19 @@ class Derivatives:
         """What one row takes, with its dense layers left as factors."""
         return sum(map(sum, self.layout))
 
-    def chunks(self, directions: int, row_bytes: int, room: int) -> tuple[int, int]:
-        """How many examples and directions fit in `room`, if a row needs `row_bytes` more."""
+    def chunks(
+        self, directions: int, row_bytes: int, room: int, inputs: Inputs | None = None
+    ) -> tuple[int, int]:
+        """How many examples and directions fit in `room`, if a row needs `row_bytes` more. The
+        `inputs` may be longer or of a finer resolution than the probe."""
+        given, probed = (
+            _row_size(e) for e in (self.probe if inputs is None else inputs, self.probe)
+        )
+        activations = self.activation_bytes * max(given, probed) // probed
         # Past the size of a CPU's cache, larger chunks are slower.
         cache = _CPU_CHUNK_BYTES if self.device.type == "cpu" else room
-        per_row = self.activation_bytes + 2 * self.row_floats * self.dtype.itemsize + row_bytes
-        per_example = 4 * self.activation_bytes  # patches repeat each input several times
+        per_row = activations + 2 * self.row_floats * self.dtype.itemsize + row_bytes
+        per_example = 4 * activations  # patches repeat each input several times
         at_once = max(1, min(directions, (room // 16 - per_example) // per_row))
         cost = per_example + at_once * per_row
         return max(1, min(room // cost, max(32, cache // cost))), at_once

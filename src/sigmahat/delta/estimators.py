@@ -13,3 +13,8 @@ ESTIMATORS = {
 """The matrix that each inverts, then the one that it puts between two such inverses."""
 DEFAULT_GB_ON_CPU = 4.0
 """A fit's memory, which a cluster's jobs request before torch is loaded."""
+
+
+def matrices_of(estimator: str, uneven: bool) -> tuple[str, ...]:
+    """For `uneven` rows, which have weights or groups, `opg` stands for the curvature alone."""
+    return ("hessian", "scatter") if uneven and estimator == "sandwich" else ESTIMATORS[estimator]

@@ -8,22 +8,24 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sigmahat.core.examples import Examples, spread_rows
+from sigmahat.core.examples import Batches, spread_over, spread_rows
 from sigmahat.core.likelihoods import Gaussian, Likelihood
-from sigmahat.core.network import outputs_for
+from sigmahat.core.loss import mean_squared_errors
 from sigmahat.core.objective import Objective, with_penalty
 from sigmahat.core.quick_products import quick_products
 from sigmahat.delta.covariance import Covariance
 from sigmahat.delta.estimators import REFIT
 from sigmahat.delta.evidence import likeliest_l2
+from sigmahat.delta.group_sums import GroupSurvey
 from sigmahat.delta.heavy_first import HeavyFirst
 from sigmahat.delta.hessian import HessianSpectrum
 from sigmahat.delta.influence import measure_influence
 from sigmahat.delta.linear_model import LinearModel
+from sigmahat.delta.problem import Problem
 from sigmahat.delta.propagation import Quantity, deviations
 from sigmahat.delta.refit import covariance_with
 from sigmahat.delta.request import LEAST_AUTO_RANK, Request
-from sigmahat.delta.row_matrix import Problem, RowMatrix, Survey, survey_ggn, survey_gradients
+from sigmahat.delta.row_matrix import RowMatrix, Survey, survey_ggn, survey_gradients
 from sigmahat.delta.spectrum import Spectrum
 from sigmahat.delta.subnetwork import Subnetwork
 
@@ -34,46 +36,62 @@ _FLOAT32_LIMIT = 8e4  # λ₁/λ up to which float32 rounding moves no σ by mor
 
 
 def fit_covariance(
-    network: Subnetwork, examples: Examples, likelihood: Likelihood, request: Request
+    network: Subnetwork, examples: Batches, likelihood: Likelihood, request: Request
 ) -> tuple[Likelihood, Covariance, Objective]:
     """The likelihood is the one that training saw: a noise that was not given is that of the
     training residuals. The first estimator's covariance holds every spectrum."""
-    derivatives, count, budget = network.derivatives(examples.inputs), len(examples), request.budget
-    problem = Problem(derivatives, examples, likelihood, budget.for_chunks)
+    inputs, count, budget = examples.sample.inputs, examples.count, request.budget
+    problem = Problem(
+        derivatives := network.derivatives(inputs), examples, likelihood, budget.for_chunks
+    )
+    request = replace(request, uneven=problem.is_uneven)
     problem = replace(problem, most_ggn_rows=request.most_ggn_rows(problem))
     request.require_room(problem, derivatives.dtype)  # before the first pass
     if likelihood.needs_noise:
-        means = outputs_for(derivatives.module, examples.inputs)
-        problem = replace(problem, likelihood=Gaussian.from_residuals(means, examples.targets))
+        errors = mean_squared_errors(derivatives.module, examples, likelihood)
+        problem = replace(problem, likelihood=Gaussian.from_squared_errors(errors))
     with quick_products(derivatives.device):
-        room = budget.for_matrix(len(request.matrices)).for_kept_rows
-        uses_gradients = not {"opg", "scatter"}.isdisjoint(request.matrices)
-        gradients = survey_gradients(problem, room if uses_gradients else 0)
-        surveys = {
-            name: _ggn_survey(problem, request, room) if name == "ggn" else gradients
-            for name in request.matrices
-        }
+        gradients, surveys = _surveys(problem, request)
         search = _Search(problem, surveys, request, network, gradients.mean_row)
         found = search.run(_precision(problem, list(surveys.values()), search.first_l2))
         influence = None
         if request.measures_influence:
             model = search.linear_model(found.spectra)
-            influence = measure_influence(problem, model, network.drawn_weights(examples.inputs))
+            influence = measure_influence(problem, model, network.drawn_weights(inputs))
     _warn_if_doubtful(found, request.rounding_allowed)
     gradient = torch.zeros_like(network.weights, dtype=torch.float64)
     gradient[network.live] = gradients.mean_row
     sketched = problem.ggn_rows < problem.fisher_rank and "ggn" in found.spectra
     l2 = request.l2 or (influence.l2 if influence and not request.named else found.l2)
     covariance = Covariance(
-        request.estimators[0], found.spectra, found.rank, l2, count, sketched, influence
+        request.estimators[0],
+        found.spectra,
+        found.rank,
+        l2,
+        count,
+        sketched,
+        influence,
+        request.uneven,
     )
     objective = with_penalty(gradients.mean_nll, gradient, network.weights, l2)
     return problem.likelihood, covariance_with(covariance), objective
 
 
-def _ggn_survey(problem: Problem, request: Request, room: int) -> Survey:
-    most = request.rows_to_draw(problem)
-    return survey_ggn(problem, 0).thinned(most) if most else survey_ggn(problem, room)
+def _surveys(problem: Problem, request: Request) -> tuple[Survey, dict[str, Survey]]:
+    """That of the gradients, and one for each matrix. Most matrices share the former."""
+    matrices, own = request.matrices, {}
+    room = request.budget.for_matrix(len(matrices)).for_kept_rows
+    grouped = "scatter" in matrices and problem.examples.groups is not None
+    if "ggn" in matrices:
+        most = request.rows_to_draw(problem)
+        own["ggn"] = survey_ggn(problem, 0).thinned(most) if most else survey_ggn(problem, room)
+    if "opg" in matrices and request.uneven:
+        own["opg"] = survey_gradients(problem, room, as_curvature=True)
+    shared = set(matrices) - {"hessian", *own, *["scatter"] * grouped}
+    gradients = survey_gradients(problem, room if shared else 0)
+    if grouped:
+        own["scatter"] = GroupSurvey.of(gradients)
+    return gradients, {name: own.get(name, gradients) for name in matrices}
 
 
 class _Found(NamedTuple):
@@ -97,7 +115,7 @@ class _Search:
         """Until it is inferred, λ is what it would be if the data determined just one weight, or
         for `refit` the one that balances the gradient along the weights."""
         network, request = self.network, self.request
-        least = 1 / (len(self.problem.examples) * (network.squared_norm or 1))
+        least = 1 / (self.problem.count * (network.squared_norm or 1))
         if request.named:
             return request.l2 or least
         push = -float(self.gradient @ network.weights[network.live].double())
@@ -130,7 +148,7 @@ class _Search:
             rank, drafts, spectra = min(2 * rank, largest), {}, {}
 
     def _l2(self, spectra: dict[str, Spectrum], rank: int) -> float:
-        request, count = self.request, len(self.problem.examples)
+        request, count = self.request, self.problem.count
         if not request.named:
             return self.linear_model(spectra).effective_l2()
         first = spectra[request.matrices[0]]
@@ -138,10 +156,11 @@ class _Search:
 
     def _solvers(self, dtype: torch.dtype, rank: int) -> dict[str, HessianSpectrum | HeavyFirst]:
         budget = self.request.budget.for_matrix(len(self.surveys))
+        centred = "scatter" if self.problem.examples.groups is None else None  # groups already are
         return {
             name: HessianSpectrum(self.problem, dtype, rank, budget)
             if name == "hessian"
-            else HeavyFirst(RowMatrix(survey, dtype, centred=name == "scatter"), rank, budget)
+            else HeavyFirst(RowMatrix(survey, dtype, name == centred), rank, budget)
             for name, survey in self.surveys.items()
         }
 
@@ -151,10 +170,12 @@ class _Search:
         return coarse and needed <= self.request.budget.total
 
     def _excess(self, spectra: dict[str, Spectrum], rank: int, l2: float) -> float:
-        request, count = self.request, len(self.problem.examples)
+        request, count = self.request, self.problem.count
         if request.rank or all(each.complete for each in spectra.values()):
             return 0
-        covariances = {e: Covariance(e, spectra, rank, l2, count) for e in request.named}
+        covariances = {
+            e: Covariance(e, spectra, rank, l2, count, uneven=request.uneven) for e in request.named
+        }
         if REFIT in request.estimators:  # its own bounds would take a pass over the data
             effective = self.linear_model(spectra).effective_l2() if request.named else l2
             covariances[REFIT] = Covariance("ggn", spectra, rank, effective, count)
@@ -175,8 +196,9 @@ def _relative_errors(problem: Problem, covariances: Sequence[Covariance]) -> lis
     """‖ε‖/‖σ‖ over some training inputs."""
     derivatives, likelihood = problem.derivatives, problem.likelihood
     width = likelihood.mean(derivatives.probe_outputs).shape[1]
-    quantity = Quantity(likelihood.mean_jacobian, torch.arange(width))
-    probe = spread_rows(problem.examples.inputs, 128)
+    columns = spread_over(width, width if width <= 128 else 32)
+    quantity = Quantity(likelihood.mean, likelihood.mean_jacobian, columns)
+    probe = spread_rows(problem.examples.sample.inputs, 128 if width <= 128 else 32)
     _, stds = deviations(derivatives, probe, quantity, covariances, problem.chunk_bytes)
     estimate, lower, upper = stds.double().flatten(2).unbind(1)
     return ((upper - lower).norm(dim=1) / 2 / estimate.norm(dim=1)).nan_to_num().tolist()

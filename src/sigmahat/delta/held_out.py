@@ -5,19 +5,21 @@ between the two mean squared errors measures the epistemic variance, without any
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from sigmahat.core.examples import Examples
+from sigmahat.core.examples import Batches, Examples, Inputs
 from sigmahat.core.likelihoods import Likelihood
-from sigmahat.core.network import outputs_for
+from sigmahat.core.loss import evaluated
 from sigmahat.core.noise import noise_factors
+from sigmahat.core.targets import weights_of
 from sigmahat.delta.covariance import Covariance
 from sigmahat.delta.influence import Influence
+from sigmahat.delta.problem import Problem
 from sigmahat.delta.propagation import Quantity, deviations
-from sigmahat.delta.row_matrix import Problem
 
 # Chosen on the design half of benchmarks/sizes.
 VARIANCE_PER_GAP = 0.4
@@ -32,22 +34,38 @@ def sized(
     influence: Influence,
     module: nn.Module,
     noise_model: Likelihood,
-    stds: Tensor,
-    validation: Examples,
-    training: Examples,
+    stds_for: Callable[[Inputs], Tensor],
+    validation: Batches,
+    training: Batches,
 ) -> Influence:
-    """With the gain and the noise that `validation` asks for, given its epistemic σ `stds`."""
-    both, variances = (validation, training.spread(_SAMPLE)), stds.double().square()
-    outputs = [outputs_for(module, each.inputs).double() for each in both]
-    errors = [
-        noise_model.residuals(raw, each.targets.cpu()).square()
-        for raw, each in zip(outputs, both, strict=True)
-    ]
-    units = 1 if noise_model.classifies else errors[0].mean(0).clamp_min(1e-300)
-    gain = gain_for(*((each / units).sum(1) for each in (variances, *errors)))
+    """With the gain and the noise that `validation` asks for. `stds_for` gives the epistemic σ."""
+
+    def measured(batch: Examples, held_out: bool) -> Tensor:
+        """[n, 4, targets]: which count, their squared errors, noises and epistemic variances."""
+        loss = evaluated(module, batch, noise_model)
+        noise = noise_model.noise_variance(loss.outputs)
+        variances = noise, stds_for(batch.inputs).double().square() if held_out else noise
+        known = (loss.weights > 0).double()
+        parts = [known, loss.squared_errors, *map(noise_model.by_target, variances)]
+        table = torch.stack(parts, dim=1)[known.any(1)]
+        return (table * table[:, :1]).sum(2, keepdim=True) if noise_model.classifies else table
+
+    seen = torch.cat([measured(batch, False) for batch in training.spread(_SAMPLE).each()])
+    unseen = torch.cat([measured(batch, True) for batch in validation.each()])
+    known, errors, noise, variances = unseen.unbind(1)
+    units = (
+        1 if noise_model.classifies else (errors * known).sum(0).clamp_min(1e-300) / known.sum(0)
+    )
+
+    def totals(table: Tensor, part: int) -> Tensor:
+        shares = 1 if noise_model.classifies else table[:, 0] / table[:, 0].mean(0)
+        return (table[:, part] * shares / units).nansum(1)
+
+    # Augmented rows are harder than the held-out ones, so no gap between them says anything.
+    gap = totals(unseen, 3), totals(unseen, 1), totals(seen, 1)
+    gain = gain_for(*gap) if training.draws == 1 else 1.0
     if factors := influence.noise_factors:
-        noise = noise_model.noise_variance(outputs[0])
-        further = noise_factors(errors[0], noise, gain * variances)
+        further = noise_factors(errors, noise, gain * variances, known)
         factors = (further * noise.new_tensor(factors)).tolist()
     return replace(influence, gain=gain, noise_factors=factors)
 
@@ -67,13 +85,19 @@ def gain_for(variances: Tensor, held_out: Tensor, training: Tensor) -> float:
     return min(max(nudged, least), most)
 
 
-def best_l2(held_out: Problem, logits: Quantity, start: Covariance) -> float:
+def best_l2(
+    held_out: Problem, logits_for: Callable[[Inputs], Quantity], start: Covariance
+) -> float:
     """The λ with the lowest predictive loss, on a grid around that of `start`."""
-    examples, score = held_out.examples, held_out.likelihood.predictive_nll
     grid = [start.damped(start.l2 * 10 ** (step / 4)) for step in range(-8, 21)]
-    outputs, stds = deviations(
-        held_out.derivatives, examples.inputs, logits, grid, held_out.chunk_bytes
-    )
-    targets = examples.targets.cpu()
-    losses = [score(outputs, std.double().square(), targets).mean() for std in stds[:, 0]]
-    return grid[int(torch.stack(losses).argmin())].l2
+    totals, family = torch.zeros(len(grid), dtype=torch.float64), held_out.likelihood
+    for batch in held_out.examples.each():
+        logits, weights = logits_for(batch.inputs), weights_of(batch, family).cpu()
+        outputs, stds = deviations(
+            held_out.derivatives, batch.inputs, logits, grid, held_out.chunk_bytes
+        )
+        for total, std in zip(totals, stds[:, 0].double(), strict=True):
+            total += (
+                family.uncertain_losses(outputs, std.square(), batch.targets.cpu()) * weights
+            ).sum()
+    return grid[int(totals.argmin())].l2

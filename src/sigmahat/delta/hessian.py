@@ -4,13 +4,14 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from sigmahat.core.examples import Examples, spans
+from sigmahat.core.examples import Examples
+from sigmahat.core.loss import BatchLoss
 from sigmahat.core.modes import differentiable_rnns
 from sigmahat.core.network import call, duplicate, outputs_for, trainable
 from sigmahat.delta.budget import MatrixBudget
 from sigmahat.delta.derivatives import differentiable
 from sigmahat.delta.eigensolver import Eigensolver, Operator, least_vectors
-from sigmahat.delta.row_matrix import Problem
+from sigmahat.delta.problem import Problem
 from sigmahat.delta.rows import as_weights
 from sigmahat.delta.second_derivatives import QuickSecondDerivatives
 from sigmahat.delta.spectrum import Spectrum
@@ -77,8 +78,8 @@ class HessianSpectrum:
             tangents.append([torch.empty_like(weight).copy_(row) for row in rows])  # in its layout
         per_example = 8 * problem.derivatives.activation_bytes
         size = max(1, min(problem.chunk_bytes, _CHUNK_BYTES) // per_example)
-        for span in spans(len(problem.examples), size):
-            gradient = self._gradient(problem.examples[span])
+        for _, batch in problem.examples.batches(size):
+            gradient = self._gradient(batch)
             curved = [i for i, part in enumerate(gradient) if part.requires_grad]
             for row in range(len(vectors)) if curved else ():
                 parts = torch.autograd.grad(
@@ -105,5 +106,4 @@ class HessianSpectrum:
             QuickSecondDerivatives(),
         ):
             outputs = call(self._module, inputs)
-        nll = self._problem.likelihood.nll(outputs, batch.targets.to(outputs.device).clone())
-        return nll.sum() / len(self._problem.examples)
+        return BatchLoss(self._problem.likelihood, outputs, batch).each.sum() / self._problem.count

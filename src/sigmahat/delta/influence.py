@@ -13,13 +13,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sigmahat.core.examples import spans
 from sigmahat.core.likelihoods import Gaussian, Heteroscedastic, Likelihood, Normal
+from sigmahat.core.loss import BatchLoss
 from sigmahat.core.progress import progress_bar
+from sigmahat.delta.group_sums import all_groups, group_sums
 from sigmahat.delta.interpolation import error_corrections
 from sigmahat.delta.linear_model import LinearModel
+from sigmahat.delta.problem import Problem
 from sigmahat.delta.products import add_gram, mirror
-from sigmahat.delta.row_matrix import Problem, along_residuals
+from sigmahat.delta.rows import Dense, Rows
 
 # Chosen on the design half of benchmarks/sizes.
 _LEFT_OUT = 1 / 3  # the share of r²/(1 − h)² in an example's pull
@@ -61,10 +63,8 @@ class Influence:
 
 
 class _Examples(NamedTuple):
-    """A chunk of them, each along its own whitened residual."""
+    """A chunk of them, or of their groups, each along its own whitened residual."""
 
-    outputs: Tensor
-    direction: Tensor
     residual: Tensor
     """[n], as it would be at the minimum."""
     inside: Tensor
@@ -73,11 +73,13 @@ class _Examples(NamedTuple):
     """[n]: the squared length of the rest."""
     unfitted: Tensor
     """1 − h"""
+    noise: Tensor
+    """From `_noise_sums`."""
 
 
 def measure_influence(problem: Problem, model: LinearModel, drawn: Tensor) -> Influence:
     """`drawn` is the weights, with zeros for those whose start makes no difference."""
-    spectrum, l2, count = model.spectrum, model.effective_l2(), len(problem.examples)
+    spectrum, l2, count = model.spectrum, model.effective_l2(), problem.count
     rank, sums = len(spectrum.values), defaultdict[str, Any](float)
     scatter = spectrum.vectors.new_zeros(rank, rank)
     for chunk in _chunks(problem, model, l2):
@@ -89,23 +91,25 @@ def measure_influence(problem: Problem, model: LinearModel, drawn: Tensor) -> In
             "scatter outside": (chunk.outside.sqrt() * pull).square(),
             "curvature outside": chunk.outside,
             "scatter": (chunk.inside.square().sum(1) + chunk.outside) * chunk.residual.square(),
-            "leverage": 1 - chunk.unfitted,
-            **_noise_terms(problem.likelihood, chunk),
+            "leverage": (1 - chunk.unfitted) * chunk.noise[:, 2].any(1),
+            **_noise_terms(chunk),
         }
         for name, values in terms.items():
             sums[name] += values.sum(0)
     mirror(scatter)
     means = {name: total / count for name, total in sums.items()}
-    leverage, mean, correction = float(means["leverage"]), means["gradient"], 1.0
-    factors, floors = means.get("noise", torch.empty(0)), torch.empty(0)
+    units, correction = float(sums["units"]), 1.0
+    leverage, mean = float(sums["leverage"]) / units, means["gradient"] * (count / units) ** 0.5
+    factors = floors = torch.empty(0)
+    if isinstance(problem.likelihood, Normal):
+        factors, noise = sums["noise"] / sums["weight"], (sums["log noise"] / sums["weight"]).exp()
     if isinstance(problem.likelihood, Gaussian):
-        each, correction = error_corrections(problem, leverage, means["left-out error"])
+        left_out = noise * sums["left-out error"] / sums["weight"]
+        each, correction = error_corrections(problem, leverage, left_out)
         factors = factors * each
     elif isinstance(problem.likelihood, Heteroscedastic):  # whose variances are fitted too
-        factors, floors = (
-            factors / (1 - leverage),
-            _NOISE_FLOOR * leverage * means["log noise"].exp(),
-        )
+        factors, floors = factors / (1 - leverage), _NOISE_FLOOR * leverage * noise
+        factors, floors = factors.nan_to_num(1), floors.nan_to_num(0)  # a target that no row has
     unseen = (spectrum.trace or 0.0) - float(spectrum.values.sum())  # holds the other rows too
     least_seed = _LEAST_SEED * (1 - leverage) ** 2 * float(means["scatter"]) / (spectrum.trace or 1)
     return Influence(
@@ -121,36 +125,59 @@ def measure_influence(problem: Problem, model: LinearModel, drawn: Tensor) -> In
 
 
 def _chunks(problem: Problem, model: LinearModel, l2: float) -> Iterator[_Examples]:
-    derivatives, likelihood, count = problem.derivatives, problem.likelihood, len(problem.examples)
     vectors, step = model.spectrum.vectors, model.in_weights(model.step(l2))[:, None]
-    size = derivatives.chunks(1, 64 * vectors.shape[1], problem.chunk_bytes)[0]
-    with progress_bar("Leverages", count, "examples") as bar:
-        for span in spans(count, size):
-            batch = problem.examples[span]
-            outputs, pullback = derivatives.at(batch.inputs)
-            targets = batch.targets.to(outputs.device)
-            direction, residual = along_residuals(likelihood, outputs, targets)
-            root = likelihood.fisher_sum(outputs, direction)
-            scale = root.abs().amax(1).clamp_min(1e-300)  # or a sure example's row would underflow
-            rows = pullback((root / scale[:, None])[None])
+    size = problem.derivatives.chunks(1, 64 * vectors.shape[1], problem.chunk_bytes)[0]
+    grouped, count = problem.examples.groups is not None, problem.count
+    total = len(all_groups(problem)) if grouped else len(problem.examples)
+    with progress_bar("Leverages", total, "groups" if grouped else "examples") as bar:
+        for rows, scale, residual, noise in (_of_groups if grouped else _of_examples)(
+            problem, size
+        ):
             inside = rows.times(vectors)[0].double() * scale[:, None]
             norms = rows.squared_norms(vectors.dtype)[0] * scale.square()
             outside = model.spectrum.remainder(norms, inside.square())
             unfitted = _unfitted_share(model, l2, inside.square() / count, outside / count)
             residual = residual + rows.times(step)[0, :, 0] * scale
-            yield _Examples(outputs, direction, residual, inside, outside, unfitted)
-            bar.update(len(batch))
+            yield _Examples(residual, inside, outside, unfitted, noise)
+            bar.update(len(scale))
 
 
-def _noise_terms(likelihood: Likelihood, chunk: _Examples) -> dict[str, Tensor]:
-    if likelihood.classifies:
-        return {}
-    noise, unfitted = likelihood.noise_variance(chunk.outputs), chunk.unfitted[:, None]
-    squares = (chunk.direction[:, : noise.shape[1]] * chunk.residual[:, None]).square()
+def _of_examples(problem: Problem, size: int) -> Iterator[tuple[Rows, Tensor, Tensor, Tensor]]:
+    """Their rows along their residuals, what multiplies each, the residuals and `_noise_sums`."""
+    for _, loss, pullback in problem.losses(size):
+        direction, residual = loss.along_residuals
+        root = loss.combined(direction)
+        scale = root.abs().amax(1).clamp_min(1e-300)  # or a sure example's row would underflow
+        yield pullback((root / scale[:, None])[None]), scale, residual, _noise_sums(loss)
+
+
+def _of_groups(problem: Problem, size: int) -> Iterator[tuple[Rows, Tensor, Tensor, Tensor]]:
+    """A group is one example, with all the outputs of its rows."""
+    for gradients, sums in group_sums(problem, all_groups(problem), size, _noise_sums):
+        residual = sums[:, 0, 0].sqrt()
+        yield Rows([Dense(gradients[None])]), residual.reciprocal().nan_to_num(0, 0), residual, sums
+
+
+def _noise_sums(loss: BatchLoss) -> Tensor:
+    """[n, 4, D]: the squared length of the whitened residual; and for each target of a normal, its
+    part of that, its weight, and its weight times its log variance."""
+    squares = loss.whitened_residuals.square()
+    if not isinstance(loss.likelihood, Normal):
+        return torch.stack([squares.sum(1), *[loss.weights.sum(1)] * 3], dim=1)[..., None]
+    logs = loss.weights * loss.likelihood.noise_variance(loss.outputs).log()
+    length = squares.sum(1, keepdim=True).expand_as(logs)
+    return torch.stack([length, squares[:, : logs.shape[1]], loss.weights, logs], dim=1)
+
+
+def _noise_terms(chunk: _Examples) -> dict[str, Tensor]:
+    (length, own, weights, logs), unfitted = chunk.noise.unbind(1), chunk.unfitted[:, None]
+    squares = (own / length).nan_to_num(0) * chunk.residual[:, None].square()
     return {
         "noise": squares * _inflation(unfitted, _LEFT_OUT_IN_NOISE),
-        "left-out error": squares * _inflation(unfitted, 1) * noise,
-        "log noise": noise.log(),
+        "left-out error": squares * _inflation(unfitted, 1),
+        "log noise": logs,
+        "weight": weights,
+        "units": weights.any(1).double(),
     }
 
 

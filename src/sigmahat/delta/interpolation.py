@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sigmahat.core.network import duplicate, trainable
 from sigmahat.delta.derivatives import Derivatives
-from sigmahat.delta.row_matrix import Problem
+from sigmahat.delta.problem import Problem
 
 # Chosen on networks that were trained to various depths on design data.
 _LEVERAGES = 0.75, 0.9  # mean leverages, at which the second opinion starts to count and prevails
@@ -23,7 +23,7 @@ def error_corrections(problem: Problem, leverage: float, left_out: Tensor) -> tu
     """What multiplies each output's squared left-out errors, whose means are `left_out`, and one
     factor for all the outputs together."""
     weight = min(1.0, (leverage - _LEVERAGES[0]) / (_LEVERAGES[1] - _LEVERAGES[0]))
-    if weight <= 0 or len(problem.examples) < 10:
+    if weight <= 0 or len(problem.examples) < 10 or problem.is_uneven:
         return torch.ones_like(left_out), 1.0
     ridge, variance = _ridge_errors(problem)
     ratios = left_out.cpu() / ridge
@@ -39,7 +39,9 @@ def _ridge_errors(problem: Problem) -> tuple[Tensor, Tensor]:
     """Each output's least mean squared left-out error over all penalties, and its variance."""
     own = problem.derivatives
     cost = 5 * own.activation_bytes + own.row_floats * own.dtype.itemsize
-    sample = problem.examples.spread(max(10, min(_MOST_ROWS, 4 * problem.chunk_bytes // cost)))
+    sample = problem.examples.sample.spread(
+        max(10, min(_MOST_ROWS, 4 * problem.chunk_bytes // cost))
+    )
     shuffled, generator = duplicate(own.module), torch.Generator().manual_seed(0)
     for weight in trainable(shuffled).values():
         order = torch.randperm(weight.numel(), generator=generator).to(weight.device)

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from sigmahat.core.examples import Inputs, row_count, spans, take_rows
+from sigmahat.core.likelihoods import unit_rows
 from sigmahat.core.probabilities import LARGEST_STD, saturated_std
 from sigmahat.core.progress import progress_bar
 from sigmahat.core.quick_products import quick_products
 from sigmahat.delta.covariance import Covariance, Projected
 from sigmahat.delta.derivatives import Derivatives, Pullback
+from sigmahat.delta.pushforward import Draws, pushed_forward
 from sigmahat.delta.row_matrix import column_grid
 from sigmahat.delta.rows import mix
 
@@ -20,10 +22,17 @@ from sigmahat.delta.rows import mix
 class Quantity:
     """What gets error bars: some columns of a function of the raw outputs."""
 
+    function: Callable[[Tensor], Tensor]
     jacobian: Callable[[Tensor, Tensor], Tensor]
     columns: Tensor
     is_probability: bool = False
     """Then the largest entry of a Jacobian row is p(1 − p), and the rest gives the log-odds'."""
+    by_draws: bool = False
+    """Whether the columns are too many for a Jacobian row each. There are then no bounds."""
+
+    @property
+    def is_raw(self) -> bool:
+        return self.jacobian is unit_rows
 
 
 @dataclass(frozen=True)
@@ -61,15 +70,11 @@ class Chunk:
 def jacobian_chunks(
     derivatives: Derivatives, inputs: Inputs, quantity: Quantity, row_bytes: int, room: int
 ) -> Iterator[Chunk]:
-    size, at_once = derivatives.chunks(len(quantity.columns), row_bytes, room)
+    size, at_once = derivatives.chunks(len(quantity.columns), row_bytes, room, inputs)
     with progress_bar("Error bars", row_count(inputs), "inputs") as bar:
         for span in spans(row_count(inputs), size):
             outputs, pullback = derivatives.at(take_rows(inputs, span))
-            if not outputs.isfinite().all():
-                raise FloatingPointError(
-                    "The model gives NaN or infinity. Check that these inputs are scaled like the "
-                    "training data."
-                )
+            _require_finite(outputs)
             for part in spans(len(quantity.columns), at_once):
                 directions = quantity.jacobian(
                     outputs, column_grid(quantity.columns[part], outputs)
@@ -77,6 +82,14 @@ def jacobian_chunks(
                 scales = directions.abs().amax(2).clamp_min(1e-300)
                 yield Chunk(span, part, outputs, pullback, directions / scales[..., None], scales)
             bar.update(len(outputs))
+
+
+def _require_finite(outputs: Tensor) -> None:
+    if not outputs.isfinite().all():
+        raise FloatingPointError(
+            "The model gives NaN or infinity. Check that these inputs are scaled like the "
+            "training data."
+        )
 
 
 def deviations(
@@ -87,13 +100,14 @@ def deviations(
     room: int,
 ) -> tuple[Tensor, Tensor]:
     """Raw outputs [n, width], and σ with its bounds [covariances, 3, n, columns], on the CPU."""
-    vectors = {}
+    if quantity.by_draws:
+        return _deviations_by_draws(derivatives, inputs, quantity, covariances, room)
+    vectors, outputs = {}, {}
     for name in {name for each in covariances for name in each.matrices}:
         widest = max((c for c in covariances if name in c.matrices), key=lambda c: c.rank)
         vectors[name] = widest.truncated[name].vectors
     dtype, count = covariances[0].inverted.vectors.dtype, row_count(inputs)
     row_bytes = 6 * sum(each.shape[1] for each in vectors.values()) * dtype.itemsize + 1000
-    outputs = torch.empty(count, derivatives.width, dtype=torch.float64)
     stds = torch.empty(len(covariances), 3, count, len(quantity.columns), dtype=derivatives.dtype)
     with quick_products(derivatives.device):
         for chunk in jacobian_chunks(derivatives, inputs, quantity, row_bytes, room):
@@ -104,8 +118,36 @@ def deviations(
             for result, std, covariance in zip(stds, unscaled, covariances, strict=True):
                 scaled = _scaled(std, chunk.scales, quantity, covariance)
                 result[:, chunk.examples, chunk.columns] = scaled.mT
-            outputs[chunk.examples] = chunk.outputs
-    return outputs, stds
+            outputs[chunk.examples.start] = chunk.outputs.cpu()
+    return torch.cat(list(outputs.values())), stds
+
+
+def _deviations_by_draws(
+    derivatives: Derivatives,
+    inputs: Inputs,
+    quantity: Quantity,
+    covariances: Sequence[Covariance],
+    room: int,
+) -> tuple[Tensor, Tensor]:
+    count, columns, outputs = row_count(inputs), quantity.columns, []
+    draws = [Draws(each, derivatives, room // len(covariances)) for each in covariances]
+    stds = torch.empty(len(covariances), 1, count, len(columns), dtype=derivatives.dtype)
+    size = derivatives.chunks(1, 2 * derivatives.activation_bytes, room, inputs)[0]
+    with quick_products(derivatives.device), progress_bar("Error bars", count, "inputs") as bar:
+        for span in spans(count, size):
+            raw, found = pushed_forward(
+                derivatives, take_rows(inputs, span), quantity.function, draws
+            )
+            _require_finite(raw)
+            values = quantity.function(raw)[:, columns]
+            slopes = (values * (1 - values)).clamp_min(1e-300) if quantity.is_probability else 1
+            for result, std, covariance in zip(stds, found[..., columns], covariances, strict=True):
+                result[:, span] = _scaled(
+                    (std / slopes)[None], torch.as_tensor(slopes), quantity, covariance
+                )
+            outputs.append(raw.cpu())
+            bar.update(len(raw))
+    return torch.cat(outputs), stds.expand(-1, 3, -1, -1)
 
 
 def _scaled(stds: Tensor, scales: Tensor, quantity: Quantity, covariance: Covariance) -> Tensor:

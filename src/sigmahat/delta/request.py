@@ -9,15 +9,17 @@ from typing import Any
 
 import torch
 
+from sigmahat.core.likelihoods import PerPosition
 from sigmahat.delta.budget import Budget
 from sigmahat.delta.eigensolver import TOLERANCE, least_vectors
-from sigmahat.delta.estimators import ESTIMATORS, REFIT
-from sigmahat.delta.row_matrix import LEAST_SKETCH, Problem
+from sigmahat.delta.estimators import ESTIMATORS, REFIT, matrices_of
+from sigmahat.delta.problem import LEAST_SKETCH, Problem
 from sigmahat.delta.row_spectrum import route_costs
 
 LEAST_AUTO_RANK = 16
 _TOLERANCE, _REFIT_TOLERANCE = 0.01, 0.03  # the latter's own error is far larger
 _ENOUGH_ROWS, _ROWS_PER_EIGENPAIR = 2**15, 16
+_LEAST_ROWS, _ROWS_PER_WEIGHT, _MOST_ROOTS = 2**11, 4, 2**10
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Request:
     budget: Budget
     may_sketch: bool
     infers_noise: bool
+    uneven: bool = False
 
     @property
     def named(self) -> list[str]:
@@ -61,6 +64,11 @@ class Request:
         return most if sketched and len(problem.examples) * problem.ggn_rows > 1.5 * most else None
 
     def most_ggn_rows(self, problem: Problem) -> int | None:
+        has_positions = isinstance(problem.likelihood, PerPosition)
+        if problem.fisher_rank > _MOST_ROOTS or (has_positions and not self._names_the_ggn):
+            # Each row takes a pass over all the outputs, so their number must not grow with those.
+            rows = min(max(_LEAST_ROWS, _ROWS_PER_WEIGHT * problem.derivatives.size), _ENOUGH_ROWS)
+            return max(LEAST_SKETCH, math.ceil(rows / len(problem.examples)))
         if self._names_the_ggn:
             return problem.affordable_rows if self.may_sketch else None
         return None if problem.affordable_rows == problem.fisher_rank else LEAST_SKETCH
@@ -68,7 +76,7 @@ class Request:
     @property
     def matrices(self) -> list[str]:
         estimators = [*self.named, *[REFIT] * self.measures_influence]
-        return list(dict.fromkeys(name for e in estimators for name in ESTIMATORS[e]))
+        return list(dict.fromkeys(name for e in estimators for name in matrices_of(e, self.uneven)))
 
     def bytes_needed(self, problem: Problem, dtype: torch.dtype, rank: int) -> int:
         derivatives, size = problem.derivatives, problem.derivatives.size

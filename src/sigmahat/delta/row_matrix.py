@@ -15,45 +15,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sigmahat.core.examples import Examples, spans
-from sigmahat.core.likelihoods import Likelihood
+from sigmahat.core.examples import spans
+from sigmahat.core.loss import BatchLoss
 from sigmahat.core.progress import progress_bar
 from sigmahat.delta.derivatives import Derivatives
+from sigmahat.delta.problem import Problem
 from sigmahat.delta.rows import Rows
 
 LIGHT_SHARE = 5e-4
 """Of the trace. Rows that hold no more than this between them hardly turn the eigenvectors."""
-QUICK_GGN = 10**9
-"""Entries in all the GGN's rows, up to which it takes seconds to decompose exactly."""
-LEAST_SKETCH = 2  # rows per example
+_MOST_SIGNS, _LEAST_SIGN_ROWS = 2**24, 64  # past that, examples share their random signs
 _REORDER_BYTES = 24 * 2**20
 
-Directions = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""From outputs [n, width], the examples' numbers and row numbers [R, n] to [R, n, width]."""
-
-
-@dataclass(frozen=True)
-class Problem:
-    derivatives: Derivatives
-    examples: Examples
-    likelihood: Likelihood
-    chunk_bytes: int
-    most_ggn_rows: int | None = None
-    """Per example. A GGN that has more is sketched."""
-
-    @property
-    def fisher_rank(self) -> int:
-        return self.likelihood.fisher_rank(self.derivatives.width)
-
-    @property
-    def affordable_rows(self) -> int:
-        """Of the GGN, per example."""
-        most = QUICK_GGN // (len(self.examples) * self.derivatives.size)
-        return min(self.fisher_rank, max(LEAST_SKETCH, most))
-
-    @property
-    def ggn_rows(self) -> int:
-        return min(self.fisher_rank, self.most_ggn_rows or self.fisher_rank)
+Directions = Callable[[BatchLoss, Tensor, Tensor], Tensor]
+"""From a batch's loss, the examples' numbers and row numbers [R, n] to [R, n, width]."""
 
 
 class Sample(NamedTuple):
@@ -82,6 +57,14 @@ class Survey:
         return self.masses.flatten().argsort(stable=True)
 
     @property
+    def layout(self) -> list[list[int]]:
+        return self.problem.derivatives.layout
+
+    @property
+    def row_floats(self) -> int:
+        return sum(map(sum, self.layout))
+
+    @property
     def kept_bytes(self) -> int:
         return _bytes_for(self.problem.derivatives, self.kept.count) if self.kept else 0
 
@@ -92,13 +75,12 @@ class Survey:
                 run = slice(int(places[0]), int(places[-1]) + 1)
                 yield self.kept.take(run if places.diff().eq(1).all() else places)
             return
-        derivatives, examples = self.problem.derivatives, self.problem.examples
-        size = min(most, derivatives.chunks(1, 0, self.problem.chunk_bytes)[0])
-        for numbers in chosen.split(size):
-            owners, columns, factors = self._located(numbers)
-            outputs, pullback = derivatives.at(examples[owners].inputs)
-            directions = self.directions(outputs, owners, columns[None].to(outputs.device))
-            yield pullback(directions * factors[:, None].to(outputs) / len(examples) ** 0.5)
+        problem, (owners, columns, factors) = self.problem, self._located(chosen)
+        size = min(most, problem.derivatives.chunks(1, 0, problem.chunk_bytes)[0])
+        for span, loss, pullback in problem.losses(size, owners):
+            wanted = columns[None, span].to(loss.outputs.device)
+            directions = self.directions(loss, owners[span], wanted)
+            yield pullback(directions * factors[span, None].to(directions) / problem.count**0.5)
 
     def _located(self, numbers: Tensor) -> "Sample":
         if self.sample:
@@ -124,8 +106,7 @@ class Survey:
     def largest_eigenvalue(self) -> float:
         """A rough estimate, from a few rows drawn in proportion to their mass."""
         cumulative = self.masses.flatten().cumsum(0)
-        trace, derivatives = float(cumulative[-1]), self.problem.derivatives
-        row_bytes = 16 * derivatives.row_floats
+        trace, row_bytes = float(cumulative[-1]), 16 * self.row_floats
         count = max(1, min(64, self.problem.chunk_bytes // row_bytes))
         quantiles = (torch.arange(count).double() + 0.5) / count
         parts = list(self.rows(torch.searchsorted(cumulative, trace * quantiles), count))
@@ -134,43 +115,33 @@ class Survey:
         return trace * float(torch.linalg.eigvalsh(gram / lengths.outer(lengths))[-1]) / count
 
 
-def survey_gradients(problem: Problem, room: int) -> Survey:
-    """Keeps the rows if they fit in `room` bytes."""
+def survey_gradients(problem: Problem, room: int, as_curvature: bool = False) -> Survey:
+    """Keeps the rows if they fit in `room` bytes. A gradient's square has its weight twice, and
+    `as_curvature` just once."""
 
-    def gradients(outputs: Tensor, owners: Tensor, _: Tensor) -> Tensor:
-        targets = problem.examples.targets[owners].to(outputs.device)
-        return problem.likelihood.nll_gradient(outputs, targets)[None]
+    def gradients(loss: BatchLoss, *_: Tensor) -> Tensor:
+        if not as_curvature or loss.batch.weights is None:
+            return loss.gradient[None]
+        return replace(loss, batch=replace(loss.batch, weights=loss.weights.sqrt())).gradient[None]
 
     return _survey(problem, gradients, 1, room)
 
 
 def survey_ggn(problem: Problem, room: int) -> Survey:
-    likelihood, rank, rows = problem.likelihood, problem.fisher_rank, problem.ggn_rows
+    rank, rows = problem.fisher_rank, problem.ggn_rows
     if rows == rank:
-        roots = likelihood.fisher_rows
-        return _survey(problem, lambda outputs, _, columns: roots(outputs, columns), rank, room)
-    generator = torch.Generator().manual_seed(0)
-    heads = torch.randint(2, (len(problem.examples), rank), generator=generator, dtype=torch.int8)
+        return _survey(problem, lambda loss, _, columns: loss.roots(columns), rank, room)
+    shape = min(len(problem.examples), max(_LEAST_SIGN_ROWS, _MOST_SIGNS // rank)), rank
+    heads = torch.randint(2, shape, generator=torch.Generator().manual_seed(0), dtype=torch.int8)
 
-    def sketched(outputs: Tensor, owners: Tensor, columns: Tensor) -> Tensor:
-        targets = problem.examples.targets[owners].to(outputs.device)
-        own = along_residuals(likelihood, outputs, targets)[0]
-        homes = 1 + torch.arange(rank).to(columns) % (rows - 1)
-        signs = (2 * heads[owners].to(outputs) - 1) * (homes == columns[..., None])
+    def sketched(loss: BatchLoss, owners: Tensor, columns: Tensor) -> Tensor:
+        own, roots = loss.along_residuals[0], torch.arange(loss.rank)
+        coins = heads[owners % len(heads)][:, roots % rank].to(own)
+        signs = (2 * coins - 1) * (1 + roots.to(columns) % (rows - 1) == columns[..., None])
         across = signs - (signs * own).sum(2, keepdim=True) * own
-        factors = own.where(columns[..., None] == 0, across)
-        return torch.stack([likelihood.fisher_sum(outputs, each) for each in factors])
+        return loss.combined(own.where(columns[..., None] == 0, across))
 
     return _survey(problem, sketched, rows, room)
-
-
-def along_residuals(
-    likelihood: Likelihood, outputs: Tensor, targets: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The direction [n, rank] and length [n] of each example's whitened residual."""
-    residuals = likelihood.whitened_residuals(outputs, targets)
-    lengths = residuals.norm(dim=1, keepdim=True)
-    return (residuals / lengths).where(lengths > 0, residuals.shape[1] ** -0.5), lengths[:, 0]
 
 
 def _bytes_for(derivatives: Derivatives, rows: int) -> int:
@@ -178,21 +149,19 @@ def _bytes_for(derivatives: Derivatives, rows: int) -> int:
 
 
 def _survey(problem: Problem, directions: Directions, per_example: int, room: int) -> Survey:
-    derivatives, count = problem.derivatives, len(problem.examples)
+    derivatives, count, height = problem.derivatives, problem.count, len(problem.examples)
     size, at_once = derivatives.chunks(per_example, 0, problem.chunk_bytes)
-    masses = torch.empty(count, per_example, dtype=torch.float64, device=derivatives.device)
+    masses = torch.empty(height, per_example, dtype=torch.float64, device=derivatives.device)
     total, nll = masses.new_zeros(derivatives.size, 1), masses.new_zeros(())
     subtotal = torch.empty_like(total, dtype=derivatives.dtype)
     keep, kept = _bytes_for(derivatives, masses.numel()) <= room, None
-    with progress_bar("Gradients", count, "examples") as bar:
-        for span in spans(count, size):
-            batch = problem.examples[span]
-            outputs, pullback = derivatives.at(batch.inputs)
+    with progress_bar("Gradients", height, "examples") as bar:
+        for span, loss, pullback in problem.losses(size):
             owners = torch.arange(span.start, span.stop)
-            nll += problem.likelihood.nll(outputs, batch.targets.to(outputs.device)).sum()
+            nll += loss.each.sum()
             for part in spans(per_example, at_once):
-                columns = column_grid(torch.arange(part.start, part.stop), outputs)
-                rows = pullback(directions(outputs, owners, columns) / count**0.5)
+                columns = column_grid(torch.arange(part.start, part.stop), loss.outputs)
+                rows = pullback(directions(loss, owners, columns) / count**0.5)
                 norms = rows.squared_norms(derivatives.dtype)
                 masses[span, part] = norms.T
                 rows.add_combinations(subtotal.zero_(), torch.ones_like(norms)[..., None])
@@ -201,7 +170,7 @@ def _survey(problem: Problem, directions: Directions, per_example: int, room: in
                     # Touching the memory at once lets all threads share its page faults.
                     kept = kept or rows.blank(masses.numel(), derivatives.dtype).map(Tensor.zero_)
                     kept.grouped(per_example).put((part, span), rows)
-            bar.update(len(batch))
+            bar.update(len(owners))
     if not masses.isfinite().all():
         row = int((~masses.isfinite()).nonzero()[0, 0])
         raise FloatingPointError(
@@ -232,7 +201,7 @@ class RowMatrix:
         self.height, self.width = len(self._chosen), survey.problem.derivatives.size
         self.trace = float(survey.masses.flatten()[self._chosen].sum())
         self.trace -= centred * float(survey.mean_row.square().sum())
-        self.row_floats = survey.problem.derivatives.row_floats
+        self.row_floats = survey.row_floats
 
     @property
     def is_kept(self) -> bool:

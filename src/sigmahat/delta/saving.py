@@ -16,7 +16,7 @@ from sigmahat.delta.spectrum import Spectrum
 from sigmahat.delta.subnetwork import Subnetwork
 
 _SPECTRUM_FIELDS = ("complete", "trace", "residual", "lowest", "spill")
-_COVARIANCE_FIELDS = ("estimator", "rank", "l2", "count", "sketched")
+_COVARIANCE_FIELDS = ("estimator", "rank", "l2", "count", "sketched", "uneven")
 _INFLUENCE_ARRAYS = ("scatter", "jitter")
 
 

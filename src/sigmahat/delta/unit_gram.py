@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from sigmahat.core.examples import spans
 from sigmahat.core.progress import progress_bar
 from sigmahat.delta.row_matrix import RowMatrix, column_grid
 from sigmahat.delta.unit_matrix import EXAMPLES_AT_ONCE, UnitMatrix, dense_layers, work_per_example
@@ -12,7 +11,7 @@ from sigmahat.delta.unit_matrix import EXAMPLES_AT_ONCE, UnitMatrix, dense_layer
 def gram_work(matrix: RowMatrix) -> float | None:
     """The multiply-adds of `gram_by_units`, if it applies and is quicker than row by row."""
     survey = matrix.survey
-    layers = dense_layers(survey.problem.derivatives.layout)
+    layers = dense_layers(survey.layout)
     if not layers or survey.sample or matrix.height < survey.masses.numel():
         return None
     units = sum(layer.units for layer in layers)
@@ -29,12 +28,12 @@ def gram_by_units(matrix: RowMatrix) -> Tensor | None:
     gram = UnitMatrix(layers, matrix.dtype, matrix.device)
     floats = matrix.width + 4 * per_example * max(matrix.row_floats, derivatives.width)
     each = 4 * derivatives.activation_bytes + 8 * floats
+    size = max(1, min(EXAMPLES_AT_ONCE, problem.chunk_bytes // each))
     with progress_bar("Curvature", count, "examples") as bar:
-        for span in spans(count, max(1, min(EXAMPLES_AT_ONCE, problem.chunk_bytes // each))):
-            outputs, pullback = derivatives.at(problem.examples[span].inputs)
+        for span, loss, pullback in problem.losses(size):
             owners, columns = torch.arange(span.start, span.stop), torch.arange(per_example)
-            directions = survey.directions(outputs, owners, column_grid(columns, outputs))
-            rows = pullback(directions / count**0.5)
+            directions = survey.directions(loss, owners, column_grid(columns, loss.outputs))
+            rows = pullback(directions / problem.count**0.5)
             if rows.layout != derivatives.layout:
                 return None
             rows = rows.map(lambda factor: factor.to(matrix.dtype).mT.contiguous())
@@ -44,5 +43,5 @@ def gram_by_units(matrix: RowMatrix) -> Tensor | None:
                 own = gradients[layer][:, unit, None]
                 curvatures = [(own * other).sum(0) for other in gradients[layer:]]
                 gram.add(layer, unit, inputs[layer:], curvatures)
-            bar.update(len(outputs))
+            bar.update(len(owners))
     return gram.finished()

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sigmahat.core.examples import Examples, spans
+from sigmahat.core.examples import Examples
 from sigmahat.core.progress import progress_bar
-from sigmahat.delta.row_matrix import Problem
+from sigmahat.delta.problem import Problem
 from sigmahat.delta.tape import LayerCall, Tape, UnsupportedError
 from sigmahat.delta.unit_matrix import (
     EXAMPLES_AT_ONCE,
@@ -40,10 +40,10 @@ def hessian_by_units(
     weights in any other way than once each, in dense layers."""
     count, derivatives = len(problem.examples), problem.derivatives
     each = 16 * (derivatives.activation_bytes + derivatives.size)
+    size = max(1, min(EXAMPLES_AT_ONCE, problem.chunk_bytes // each))
     expected: list[Layer] = []
     with progress_bar("Curvature", count, "examples") as bar:
-        for span in spans(count, max(1, min(EXAMPLES_AT_ONCE, problem.chunk_bytes // each))):
-            batch = problem.examples[span]
+        for _, batch in problem.examples.batches(size):
             with Tape(weights, len(batch)) as tape:
                 loss = loss_of(batch)
             layers = _layers(tape.calls, weights)

@@ -5,12 +5,14 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from sigmahat.core import storage
-from sigmahat.core.examples import Inputs, map_inputs, tensors_in
+from sigmahat.core.examples import Batches, map_inputs, tensors_in
+from sigmahat.core.random_state import all_seeded
 from sigmahat.ensemble.steps import Group
 
 SECONDS_BETWEEN = 60.0
@@ -108,17 +110,23 @@ def history_from(stored: storage.Stored) -> History:
 def _key(groups: Sequence[Group]) -> str:
     """A digest of the settings, the initial weights and all of the data."""
     task, teams = groups[0].task, [(type(group).__name__, group.members) for group in groups]
-    data = task.examples.inputs, task.examples.targets
     initial = [tensor for group in groups for tensor in group.tensors().values()]
-    return digest_of((task.recipe, task.likelihood.settings(), teams), data, initial)
+    return digest_of((task.recipe, task.likelihood, teams), task.examples, initial)
 
 
-def digest_of(settings: object, data: Inputs, weights: Sequence[torch.Tensor] = ()) -> str:
+def digest_of(settings: object, data: Batches, weights: Sequence[torch.Tensor] = ()) -> str:
     digest = hashlib.sha256(repr(settings).encode())
-    digest.update(repr(map_inputs(lambda tensor: (tensor.dtype, tensor.shape), data)).encode())
-    for tensor in (*tensors_in(data), *weights):
-        rows = torch.atleast_1d(tensor.detach())
-        for part in rows.chunk(1 + tensor.nbytes // _BYTES_AT_ONCE):
-            flat = part.to("cpu", copy=True, memory_format=torch.contiguous_format).flatten()
-            digest.update(flat.view(torch.uint8).numpy().data)
+
+    def add(tensors: Any) -> None:
+        digest.update(repr(map_inputs(lambda each: (each.dtype, each.shape), tensors)).encode())
+        for tensor in tensors_in(tensors):
+            rows = torch.atleast_1d(tensor.detach())
+            for part in rows.chunk(1 + tensor.nbytes // _BYTES_AT_ONCE):
+                flat = part.to("cpu", copy=True, memory_format=torch.contiguous_format).flatten()
+                digest.update(flat.view(torch.uint8).numpy().data)
+
+    add((*weights, *([] if data.groups is None else [data.groups])))
+    with all_seeded(0, torch.device("cpu")):  # the same augmentation each time
+        for batch in data.each():
+            add((batch.inputs, batch.targets, *([] if batch.weights is None else [batch.weights])))
     return digest.hexdigest()

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from sigmahat.core.examples import Examples, as_examples
 from sigmahat.core.likelihoods import Likelihood
+from sigmahat.core.reading import as_batches, room_for_data
+from sigmahat.core.weighting import Weighting
 from sigmahat.ensemble import tuning
 from sigmahat.ensemble.fitting import Factory, Setup, lightning_package
 from sigmahat.ensemble.members import Member
-from sigmahat.ensemble.own_data import OwnData
 from sigmahat.ensemble.own_training import LoopTraining, OwnTraining
 from sigmahat.ensemble.packed import PackedTraining
 from sigmahat.ensemble.recipe import OwnRecipe, Recipe, described
@@ -24,15 +24,19 @@ def choose_training(
     team: Sequence[Member],
     device: torch.device | str | None,
     settings: Mapping[str, Any],
+    weighting: Weighting,
+    memory_gb: float | None = None,
 ) -> Training:
-    if own := _own_kind(make_model, settings):
-        return own(make_model, data, likelihood, team[0], device, settings)
+    if own := own_kind(make_model, settings):
+        return own(make_model, data, likelihood, team[0], device, settings, weighting)
     if "trainer" in settings:
         raise ValueError(
             "trainer= is for a LightningModule that defines training_step, and make_model returns "
             "none. Leave it out, or pass your loop as train=."
         )
-    return tuning.settled(Setup.open(make_model, data, likelihood, team[0], device), settings, team)
+    examples = as_batches(data, room_for_data(memory_gb))
+    setup = Setup.open(make_model, examples, likelihood, team[0], device, weighting)
+    return tuning.settled(setup, settings, team)
 
 
 def continued_training(
@@ -43,22 +47,26 @@ def continued_training(
     member: Member,
     device: torch.device,
     settings: Mapping[str, Any],
+    weighting: Weighting,
 ) -> Training:
     """For further members, which must be trained as the earlier ones were by `recipe`."""
     if isinstance(recipe, Recipe):
         if settings:
             raise ValueError(f"New members keep the recipe. Leave out {', '.join(settings)}.")
-        return PackedTraining(Setup.open(make_model, data, likelihood, member, device), recipe)
+        examples = as_batches(data, room_for_data(None))
+        return PackedTraining(
+            Setup.open(make_model, examples, likelihood, member, device, weighting), recipe
+        )
     settings = settings or recipe.settings
-    if described(settings) != recipe.description or not (own := _own_kind(make_model, settings)):
+    if described(settings) != recipe.description or not (own := own_kind(make_model, settings)):
         raise ValueError(
             f"The members were trained by your own code, with {recipe.description}. Pass "
             "add_members the same model and those same keywords."
         )
-    return own(make_model, data, likelihood, member, device, settings)
+    return own(make_model, data, likelihood, member, device, settings, weighting)
 
 
-def _own_kind(make_model: Factory, settings: Mapping[str, Any]) -> type[OwnTraining] | None:
+def own_kind(make_model: Factory, settings: Mapping[str, Any]) -> type[OwnTraining] | None:
     if settings.get("train") is not None:
         return LoopTraining
     if not lightning_package(make_model):
@@ -66,19 +74,3 @@ def _own_kind(make_model: Factory, settings: Mapping[str, Any]) -> type[OwnTrain
     from sigmahat.ensemble.own_lightning import LightningTraining  # Lightning is slow to load
 
     return LightningTraining
-
-
-def fixed_examples(
-    make_model: Factory, data: Any, settings: Mapping[str, Any]
-) -> tuple[Examples, OwnData | None]:
-    """The training rows, for a method that goes over them again. Also
-    the data as a user's own training would take them."""
-    if not _own_kind(make_model, settings):
-        return as_examples(data), None
-    own = OwnData(data)
-    if own.is_augmented():
-        raise ValueError(
-            "The examples change from one read to the next, and the jackknife needs fixed ones. "
-            "Train with Ensemble.fit, and give Hybrid.from_ensemble the rows without augmentation."
-        )
-    return own.examples, own

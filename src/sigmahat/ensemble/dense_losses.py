@@ -14,18 +14,26 @@ _aten = torch.ops.aten
 
 
 def losses_and_gradient(
-    losses: MemberLosses, outputs: Tensor, targets: Tensor, adversarial: bool
+    losses: MemberLosses,
+    outputs: Tensor,
+    targets: Tensor,
+    weights: Tensor | None,
+    adversarial: bool,
 ) -> tuple[Tensor, Tensor]:
     """Autograd takes longer than a small network does, so the two usual losses are written out.
     They keep its order of operations, and so its rounding."""
     rows, share = outputs.flatten(0, 1), outputs.new_ones(()) / outputs.shape[1]
-    if isinstance(losses.likelihood, Categorical):
+    if weights is None and type(losses.likelihood) is Categorical and targets.ndim == 1:
         each, gradient = _categorical(rows, targets[:, None], share)
-    elif losses.likelihood == Heteroscedastic() and not losses.beta:
+    elif weights is None and losses.likelihood == Heteroscedastic() and not losses.beta:
         each, gradient = _heteroscedastic(rows, targets.to(rows.dtype), share / 2)
     else:
         with torch.inference_mode(False), torch.enable_grad():
-            each = losses(rows := rows.clone().requires_grad_(), targets.clone(), adversarial)
+            rows, weights = (
+                rows.clone().requires_grad_(),
+                None if weights is None else weights.clone(),
+            )
+            each = losses(rows, targets.clone(), weights, adversarial)
             return each.detach(), torch.autograd.grad(each.sum(), rows)[0].view_as(outputs)
     return each.view(len(outputs), -1).sum(1), gradient.view_as(outputs)
 

@@ -24,8 +24,9 @@ class DenseStack(Group):
     ) -> None:
         self._networks, self._state = networks, stacks.state_of(networks)
         self._layers = [stacked_layer(spec, self._state) for spec in specs]
-        assert isinstance(task.examples.inputs, Tensor)
-        self._inputs = task.examples.inputs
+        self._examples = task.examples.sample
+        assert isinstance(self._examples.inputs, Tensor)
+        self._inputs = self._examples.inputs
         super().__init__(members, task)
 
     def tensors(self) -> dict[str, Tensor]:
@@ -74,18 +75,24 @@ class DenseStack(Group):
     def _find_gradients(self) -> None:
         task, shape = self.task, (len(self.members), self.task.batch_size, -1)
         inputs = self._inputs.index_select(0, self._rows).reshape(shape)
-        targets = task.examples.targets.index_select(0, self._rows)
-        losses, by_inputs = self._pass(inputs, targets, adversarial=False)
+        targets, weights = (
+            self._examples.targets.index_select(0, self._rows),
+            self._examples.weights,
+        )
+        weights = None if weights is None else weights.index_select(0, self._rows)
+        losses, by_inputs = self._pass(inputs, targets, weights, adversarial=False)
         self._total += losses
         if task.epsilons:
             moved = inputs.addcmul(task.epsilons[0].flatten(), by_inputs.sign_())
-            self._pass(moved, targets, adversarial=True)
+            self._pass(moved, targets, weights, adversarial=True)
 
-    def _pass(self, values: Tensor, targets: Tensor, adversarial: bool) -> tuple[Tensor, Tensor]:
+    def _pass(
+        self, values: Tensor, targets: Tensor, weights: Tensor | None, adversarial: bool
+    ) -> tuple[Tensor, Tensor]:
         """Forward and backward. Returns the losses and, if FGSM needs it, the inputs' gradient."""
         for layer in self._layers:
             values = layer.forward(values)
-        losses, gradient = losses_and_gradient(self._losses, values, targets, adversarial)
+        losses, gradient = losses_and_gradient(self._losses, values, targets, weights, adversarial)
         for layer in reversed(self._layers):
             if isinstance(layer, Dense):
                 layer.note_gradient(gradient, adding=adversarial)

@@ -12,12 +12,16 @@ from torch import Tensor, nn
 
 from sigmahat.core import storage
 from sigmahat.core.conventions import check_outputs, check_trained
-from sigmahat.core.examples import Examples, Inputs, as_examples, probe_of, spread_rows
+from sigmahat.core.examples import Batches, Inputs, spread_rows
 from sigmahat.core.likelihoods import Gaussian, Likelihood, Normal, make_likelihood
 from sigmahat.core.modes import differentiating
 from sigmahat.core.network import fingerprint, loose_tensors, working_copy
+from sigmahat.core.placement import require_batch_axis
 from sigmahat.core.prediction import Prediction, Predictor
+from sigmahat.core.reading import as_batches
+from sigmahat.core.targets import prepared, suited
 from sigmahat.core.training_rows import TrainingRows
+from sigmahat.core.weighting import Weighting
 from sigmahat.ensemble import saving
 from sigmahat.ensemble.checkpoint import (
     CostListener,
@@ -59,6 +63,7 @@ class Ensemble(Predictor):
     unchecked: bool = False
     """Whether the networks have yet to be run on any inputs."""
     rows: TrainingRows = field(default_factory=lambda: TrainingRows({}))
+    weighting: Weighting = field(default_factory=Weighting)
 
     @classmethod
     @differentiating()
@@ -67,15 +72,19 @@ class Ensemble(Predictor):
         make_model: Factory,
         data: Any,
         *,
-        likelihood: str,
+        likelihood: str | Likelihood,
         members: int | range = 5,
         resample: bool = False,
+        sample_weight: Any = None,
+        class_weight: Any = None,
+        groups: Any = None,
         init: str = "independent",
         noise: float | Sequence[float] | None = None,
         variance: str | None = None,
         seed: int = 0,
         population: str = "ensemble",
         device: torch.device | str | None = None,
+        memory_gb: float | None = None,
         train: Callable[[Any, Any], object] | None = None,
         on_progress: CostListener | None = None,
         checkpoint: str | Path | None = None,
@@ -85,6 +94,7 @@ class Ensemble(Predictor):
         """Train networks made by `make_model` on `data`.
 
         `resample=True` is the bootstrap; `init="shared"` starts all members from the same weights.
+        Rows with the same value in `groups` are resampled, and held out, together.
         A member's initial weights and resample follow from (`seed`, `population`, its index).
         Further keywords are `epochs` and the fields of `Recipe`; `l2="auto"` cross-validates λ.
         Given no l2, steps, epochs or schedule, a heteroscedastic deep ensemble tunes itself, and
@@ -97,19 +107,23 @@ class Ensemble(Predictor):
         family = make_likelihood(likelihood, noise, variance)
         team = make_members(members, seed, population, resample, init)
         settings = recipe if train is None else recipe | {"train": train}
-        training = choose_training(make_model, data, family, team, device, settings)
+        weighting = Weighting.of(sample_weight, class_weight, groups)
+        training = choose_training(
+            make_model, data, family, team, device, settings, weighting, memory_gb
+        )
         training.require_heard(on_progress)
-        examples, inferred = training.setup.examples, family.needs_noise
+        examples, family = training.setup.examples, training.setup.likelihood
+        inferred = family.needs_noise
         if inferred and not resample:
             family = cross_validated(training, seed)
         path = Path(checkpoint) if checkpoint else None
         networks, history = training.train(team, on_progress, path)
         fitted = cls(networks, team, family, training.recipe, history, inferred)
-        fitted.rows = TrainingRows.of(data, examples)
+        fitted.rows, fitted.weighting = TrainingRows.of(data, examples), weighting
         fitted.variance_scale = training.variance_scale
         fitted.variance_floor = training.variance_floor
         fitted.with_noise_from(examples)
-        require_reached(fitted._mixed, examples, family)
+        require_reached(fitted._mixed, examples.sample, family)
         if path and not keep_checkpoint:
             remove_checkpoint(path)
         return fitted
@@ -120,7 +134,7 @@ class Ensemble(Predictor):
         cls,
         networks: Iterable[nn.Module],
         *,
-        likelihood: str,
+        likelihood: str | Likelihood,
         resample: bool = False,
         noise: float | Sequence[float] | None = None,
         variance: str | None = None,
@@ -151,26 +165,26 @@ class Ensemble(Predictor):
             )
         examples = unseen = None
         if data is not None:
-            examples = wrapped._checked(as_examples(data))
+            examples = wrapped._checked(as_batches(data))
             wrapped.rows = TrainingRows.of(data, examples)
-            check_trained(copies[0], examples, family)
+            check_trained(copies[0], examples, wrapped.likelihood)
         if validation is not None:
             unseen = wrapped._checked(wrapped.rows.held_out(validation, "validation"))
             if data is None:  # then these name the columns
-                wrapped.rows = TrainingRows(TrainingRows.of(validation, unseen).columns)
+                wrapped.rows = replace(TrainingRows.of(validation, unseen), marks=None)
         if not isinstance(family, Normal) or noise is not None:
             return wrapped
         if unseen:
-            p = wrapped._mixed(unseen.inputs)
-            wrapped.likelihood = held_out(family, p, unseen.targets)
+            wrapped.likelihood = held_out(family, wrapped._mixed, unseen)
         elif examples:
-            p = wrapped._mixed(sample := spread_rows(examples.inputs, _SAMPLE))
+            p = wrapped._mixed(sample := spread_rows(examples.sample.inputs, _SAMPLE))
             wrapped.likelihood = left_one_out(family, p, sample, copies[0], examples, memory_gb)
         return wrapped
 
-    def _checked(self, examples: Examples) -> Examples:
-        width = next(self.member_outputs(probe_of(examples.inputs))).shape[1]
-        return Examples(examples.inputs, self.likelihood.checked_targets(examples.targets, width))
+    def _checked(self, examples: Batches) -> Batches:
+        require_batch_axis(self.networks[0], examples.sample.inputs)
+        checked, self.likelihood = prepared(self.networks[0], examples, self.likelihood)
+        return checked
 
     @differentiating()
     def add_members(
@@ -189,7 +203,7 @@ class Ensemble(Predictor):
         team = [replace(last, index=last.index + i) for i in range(1, count + 1)]
         family = Gaussian() if self.noise_inferred else self.likelihood
         given = make_model, self.rows.ordered(data), family, team[0], device
-        training = continued_training(self.recipe, *given, settings)
+        training = continued_training(self.recipe, *given, settings, self.weighting)
         networks, history = training.train(team)
         added = replace(self, networks=networks, members=team, history=history)
         vars(self).update(vars(self.joined([self, added])))
@@ -209,11 +223,10 @@ class Ensemble(Predictor):
             history=history,
         )
 
-    def with_noise_from(self, examples: Examples) -> "Ensemble":
+    def with_noise_from(self, examples: Batches) -> "Ensemble":
         """Unless it was given, a gaussian bootstrap's noise is that of its out-of-bag rows."""
         if self.noise_inferred and self.recipe and self.members[0].resample:
-            outputs, targets = self.member_outputs(examples.inputs), self._checked(examples).targets
-            self.likelihood = out_of_bag(self.members, outputs, targets)
+            self.likelihood = out_of_bag(self.members, self.member_outputs, self._checked(examples))
         return self
 
     def __len__(self) -> int:
@@ -236,9 +249,12 @@ class Ensemble(Predictor):
         """The members' mean and spread. The bootstrap divides by B − 1, a deep ensemble by M."""
         if self.members[0].resample and len(self) == 1:
             raise ValueError("One bootstrap replicate has no spread. Fit with members=2 or more.")
-        return self._mixed(self.rows.inputs(inputs))
+        return Prediction.joined(map(self._mixed, self.rows.inputs(inputs)))
 
     def _mixed(self, inputs: Inputs) -> Prediction:
+        if self.unchecked:
+            require_batch_axis(self.networks[0], inputs)
+            self.likelihood = suited(self.likelihood, self.networks[0], inputs)
         outputs = output_blocks(self.members, self.networks, inputs)
         dtype = next(self.networks[0].parameters()).dtype
         ddof = int(self.members[0].resample and len(self) > 1)
@@ -251,7 +267,7 @@ class Ensemble(Predictor):
         if self.variance_floor:
             floor = p.mean.new_tensor(self.variance_floor).sqrt()
             p = replace(p, aleatoric_std=p.aleatoric_std.hypot(floor))
-        return p.widened(self.variance_scale**0.5)
+        return p.widened(self.variance_scale**0.5).shaped(self.likelihood, self.networks[0], inputs)
 
     def stored(self) -> storage.Stored:
         if self.recipe is None and any(t.is_leaf for n in self.networks for t in loose_tensors(n)):
@@ -269,7 +285,11 @@ class Ensemble(Predictor):
         if isinstance(self.recipe, OwnRecipe):
             header["own_recipe"] = self.recipe.description
         arrays = saving.pack_networks(self.networks) | history_arrays(self.history)
-        return storage.Stored(header, arrays).beside(self.rows.stored())
+        return (
+            storage.Stored(header, arrays)
+            .beside(self.rows.stored())
+            .beside(self.weighting.stored())
+        )
 
     @classmethod
     def restore(cls, stored: storage.Stored, model: nn.Module | Factory) -> "Ensemble":
@@ -283,6 +303,7 @@ class Ensemble(Predictor):
             Recipe(**header["recipe"]) if header["recipe"] else own,
             history_from(stored),
             rows=TrainingRows.restore(stored),
+            weighting=Weighting.restore(stored),
             **{"bounded": False} | header.get("adjustments", {}),  # format 1 has none
         )
 

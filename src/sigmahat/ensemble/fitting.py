@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -12,12 +13,15 @@ from torch import nn
 
 from sigmahat.core.choices import require_choice
 from sigmahat.core.conventions import check_outputs
-from sigmahat.core.examples import Examples, as_examples, probe_of
+from sigmahat.core.examples import Batches, Examples, probe_of
 from sigmahat.core.lazy_layers import shaped_by
 from sigmahat.core.likelihoods import Heteroscedastic, Likelihood
 from sigmahat.core.network import fingerprint, outputs_for, placed
 from sigmahat.core.placement import require_batch_axis
 from sigmahat.core.random_state import all_seeded
+from sigmahat.core.reading import as_batches
+from sigmahat.core.targets import prepared
+from sigmahat.core.weighting import Weighting
 from sigmahat.ensemble.members import Member
 from sigmahat.ensemble.recipe import Recipe, require_count
 from sigmahat.ensemble.target_scale import require_within_reach
@@ -65,8 +69,8 @@ class Setup:
     """What any training starts from: a model and examples that are known to suit each other."""
 
     make_model: Factory
-    examples: Examples
-    """Checked, and resident on the training device."""
+    examples: Batches
+    """Checked, and on the training device."""
     likelihood: Likelihood
     sample: nn.Module
     """An untrained network."""
@@ -79,25 +83,28 @@ class Setup:
         likelihood: Likelihood,
         member: Member,
         device: torch.device | str | None,
+        weighting: Weighting | None = None,
     ) -> "Setup":
         _require_factory(make_model)
-        examples = as_examples(data)
-        make_model = shaped_by(examples.inputs, make_model)
+        examples = as_batches(data)
+        make_model = shaped_by(inputs := examples.sample.inputs, make_model)
         _check_seeding(make_model, member)
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         sample = member.build(make_model).to(device)
-        require_batch_axis(sample, examples.inputs)
-        outputs = outputs_for(sample, probe_of(examples.inputs))
-        targets = likelihood.checked_targets(examples.targets, outputs.shape[1]).to(device)
-        check_outputs(sample, examples.inputs, likelihood)
-        require_within_reach(outputs, targets, likelihood)
-        return cls(
-            make_model, Examples(placed(examples.inputs, sample), targets), likelihood, sample
-        )
+        require_batch_axis(sample, inputs)
+        examples, likelihood = prepared(sample, examples, likelihood, weighting)
+        check_outputs(sample, inputs, likelihood)
+        require_within_reach(outputs_for(sample, probe_of(inputs)), examples.sample, likelihood)
+        return cls(make_model, examples.mapped(partial(_placed, sample)), likelihood, sample)
 
     @property
     def device(self) -> torch.device:
-        return self.examples.targets.device
+        return next(self.sample.parameters()).device
+
+
+def _placed(module: nn.Module, batch: Examples) -> Examples:
+    targets = batch.targets.to(next(module.parameters()).device)
+    return replace(batch, inputs=placed(batch.inputs, module), targets=targets).marked(None, None)
 
 
 def lightning_package(make_model: Factory) -> str | None:

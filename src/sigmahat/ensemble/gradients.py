@@ -20,29 +20,42 @@ class MemberLosses:
         self.likelihood, self._count, self.beta = likelihood, count, beta
         self.noise: Tensor | None = None
 
-    def __call__(self, outputs: Tensor, targets: Tensor, adversarial: bool = False) -> Tensor:
+    def __call__(
+        self, outputs: Tensor, targets: Tensor, weights: Tensor | None, adversarial: bool = False
+    ) -> Tensor:
         likelihood = self.likelihood
         if not (self.beta or likelihood.needs_noise):
-            return likelihood.nll(outputs, targets).view(self._count, -1).mean(1)
+            return likelihood.nll(outputs, targets, weights).view(self._count, -1).mean(1)
         residuals = likelihood.mean(outputs) - targets.to(outputs)
         squares = residuals.square().view(self._count, -1, residuals.shape[1])
+        weights = None if weights is None else weights.to(squares).view_as(squares)
         if self.beta:
             variance = likelihood.noise_variance(outputs).view_as(squares)
-            # Weights that sum to one leave the meaning of λ as it is.
-            weights = variance.detach().pow(self.beta)
-            weights /= weights.sum(1, keepdim=True)
-            return (normal_nll(squares[..., None], variance[..., None]) * weights).sum((1, 2))
-        # The noise follows each member's recent residuals, so that training ends at a minimum of
-        # the objective that the Delta method assumes.
-        squares = squares.mean(1)
+            # Shares that sum to one leave the meaning of λ as it is.
+            shares = variance.detach().pow(self.beta)
+            shares /= shares.sum(1, keepdim=True)
+            shares = shares if weights is None else shares * weights
+            return (normal_nll(squares, variance) * shares).sum((1, 2))
+        if weights is None:
+            return self._with_own_noise(squares.mean(1), adversarial).sum(1)
+        present = weights.mean(1)
+        means = (squares * weights).mean(1) / present.clamp_min(1e-20)
+        return (self._with_own_noise(means, adversarial, present > 0) * present).sum(1)
+
+    def _with_own_noise(
+        self, squares: Tensor, adversarial: bool, seen: Tensor | None = None
+    ) -> Tensor:
+        """The noise follows each member's recent residuals, so that training ends at a minimum of
+        the objective that the Delta method assumes. A target may not be `seen` in this batch."""
         if not adversarial:
             latest = squares.detach().clamp_min(1e-20)
             if self.noise is None:
                 self.noise = torch.zeros_like(latest)
             # In place and without a branch, so that a recorded step does it too.
-            self.noise.copy_(self.noise.lerp(latest, 0.1).where(self.noise > 0, latest))
+            noise = self.noise.lerp(latest, 0.1).where(self.noise > 0, latest)
+            self.noise.copy_(noise if seen is None else noise.where(seen, self.noise))
         assert self.noise is not None
-        return normal_nll(squares, self.noise)
+        return normal_nll(squares, self.noise if seen is None else self.noise.where(seen, 1))
 
 
 def fgsm_steps(inputs: Inputs, fgsm: bool | float | Sequence[float]) -> list[Tensor]:
@@ -73,7 +86,7 @@ def accumulate(
     if epsilons:  # one backward pass then serves the weights and the inputs
         map_inputs(lambda x: x.requires_grad_(x.is_floating_point()), inputs)
         inputs = map_inputs(torch.clone, inputs)  # a model may change its inputs in place
-    clean = losses(forward(inputs), batch.targets)
+    clean = losses(forward(inputs), batch.targets, batch.weights)
     clean.sum().backward()
     if epsilons:
         remaining = iter(epsilons)
@@ -82,7 +95,8 @@ def accumulate(
             epsilon = next(remaining) if x.is_floating_point() else 0
             return x.detach() if x.grad is None else x.detach() + epsilon * x.grad.sign()
 
-        losses(forward(map_inputs(moved, batch.inputs)), batch.targets, True).sum().backward()
+        outputs = forward(map_inputs(moved, batch.inputs))
+        losses(outputs, batch.targets, batch.weights, adversarial=True).sum().backward()
     return clean.detach()
 
 

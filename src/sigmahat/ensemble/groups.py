@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from sigmahat.core.dead_units import shrink
 from sigmahat.core.early_pooling import pooling_early
-from sigmahat.core.examples import probe_of, spans, spread_rows
+from sigmahat.core.examples import Examples, probe_of, spans, spread_rows
 from sigmahat.core.layouts import use_channels_last
 from sigmahat.core.network import call, tensors_of, trainable
 from sigmahat.ensemble import replay, stack_sizes, stacks
@@ -64,7 +64,7 @@ class Solo(Group):
     def __init__(self, member: Member, network: nn.Module, task: Task) -> None:
         self._network = self._live = network
         self._positions: dict[str, Tensor] = {}
-        self._probe = probe_of(task.examples.inputs)
+        self._probe = probe_of(task.examples.sample.inputs)
         use_channels_last(network, self._probe)
         self._runner = pooling_early(network, self._probe)
         super().__init__([member], task)
@@ -118,6 +118,8 @@ def form_groups(
     members: Sequence[Member], networks: Sequence[nn.Module], task: Task
 ) -> list[Group]:
     """Stack the members where that works and is faster; otherwise leave each on its own."""
+    if not isinstance(task.examples, Examples):  # a batch's padding and draws are a member's own
+        return [Solo(*pair, task) for pair in zip(members, networks, strict=True)]
     most = 1 if task.recipe.drop_dead_units else stack_sizes.most_members(networks[0])
     if specs := _shared_perceptron(networks, task):
         size = 1 if any(spec.kind is nn.Dropout for spec in specs) else most
@@ -132,5 +134,7 @@ def form_groups(
 def _shared_perceptron(networks: Sequence[nn.Module], task: Task) -> list[Spec] | None:
     if task.recorder or task.recipe.drop_dead_units:  # a recorded step has no overhead to save
         return None
-    first, *others = (perceptron_layers(network, task.examples.inputs) for network in networks)
+    first, *others = (
+        perceptron_layers(network, task.examples.sample.inputs) for network in networks
+    )
     return first if all(each == first for each in others) else None

@@ -8,7 +8,7 @@ first and infers the second, and a deep ensemble shows the second, though noisil
 where S is the variance among the members.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,17 +16,20 @@ import torch
 from torch import Tensor, nn
 
 from sigmahat.core.conventions import trained_here
-from sigmahat.core.examples import Examples
-from sigmahat.core.likelihoods import Gaussian
+from sigmahat.core.examples import Examples, Inputs
+from sigmahat.core.likelihoods import Gaussian, Likelihood, Normal
 from sigmahat.core.network import trainable
 from sigmahat.core.prediction import Prediction, Predictor
 from sigmahat.core.probabilities import LARGEST_STD, label_noise
 from sigmahat.core.progress import progress_bar
+from sigmahat.core.reading import as_batches, room_for_data
 from sigmahat.core.storage import Stored
+from sigmahat.core.targets import prepared
 from sigmahat.core.training_rows import TrainingRows
+from sigmahat.core.weighting import Weighting
 from sigmahat.delta.delta import Delta
 from sigmahat.delta.estimators import REFIT
-from sigmahat.ensemble.choosing import fixed_examples
+from sigmahat.ensemble.choosing import own_kind
 from sigmahat.ensemble.ensemble import Ensemble
 from sigmahat.ensemble.fitting import Factory
 from sigmahat.ensemble.recipe import Recipe
@@ -56,7 +59,7 @@ class Hybrid(Predictor):
         make_model: Factory,
         data: Any,
         *,
-        likelihood: str,
+        likelihood: str | Likelihood,
         members: int = 5,
         rank: int | str = "auto",
         weights: str | Sequence[str] = "all",
@@ -65,16 +68,18 @@ class Hybrid(Predictor):
     ) -> "Hybrid":
         """Train `members` networks on all of `data`. Other keywords are those of `Ensemble.fit`."""
         _require_usable(members, training.get("resample", False), training)
-        examples, own = fixed_examples(make_model, data, training)
-        if likelihood == "heteroscedastic" and not own:  # or it would tune itself, with β-NLL
-            training = {"l2": Recipe.l2} | training
+        data = list(data) if isinstance(data, Iterator) else data  # it is read twice
+        if likelihood == "heteroscedastic" and not own_kind(make_model, training):
+            training = {"l2": Recipe.l2} | training  # or it would tune itself, with β-NLL
         ensemble = Ensemble.fit(
-            make_model, own or examples, likelihood=likelihood, members=members, **training
+            make_model,
+            data,
+            likelihood=likelihood,
+            members=members,
+            memory_gb=memory_gb,
+            **training,
         )
-        ensemble.rows = TrainingRows.of(data, examples)
-        return cls.from_ensemble(
-            ensemble, examples, rank=rank, weights=weights, memory_gb=memory_gb
-        )
+        return cls.from_ensemble(ensemble, data, rank=rank, weights=weights, memory_gb=memory_gb)
 
     @classmethod
     def from_ensemble(
@@ -83,22 +88,32 @@ class Hybrid(Predictor):
         data: Any,
         *,
         validation: Any = None,
+        sample_weight: Any = None,
+        class_weight: Any = None,
+        groups: Any = None,
         l2: float | str | None = None,
         rank: int | str = "auto",
         weights: str | Sequence[str] = "all",
         memory_gb: float | None = None,
     ) -> "Hybrid":
-        """From a deep ensemble and its training `data`. The other options are `Delta.fit`'s."""
+        """From a deep ensemble and its training `data`. The other options are `Delta.fit`'s.
+        The weights and groups are the ensemble's own, unless they are given."""
         recipe, family, own = ensemble.recipe, ensemble.likelihood, ensemble[:]
         _require_usable(len(ensemble), ensemble.members[0].resample, vars(recipe or Recipe()))
-        examples = ensemble.rows.examples(data)
+        examples = as_batches(
+            ensemble.rows.ordered(data), room_for_data(memory_gb), many_draws=True
+        )
+        weighting = ensemble.weighting.updated(Weighting.of(sample_weight, class_weight, groups))
+        if own.unchecked:
+            own.likelihood = family = prepared(own.networks[0], examples, family)[1]
         if own.rows.marks is None:
             own.rows = TrainingRows.of(data, examples)
         given = isinstance(family, Gaussian) and not ensemble.noise_inferred
         settings: dict[str, Any] = {
-            "likelihood": family.name,
+            **vars(weighting),
+            "likelihood": family.name if isinstance(family, Normal) else family,
             "noise": family.settings()["noise"] if given else None,
-            "variance": family.settings().get("variance"),
+            "variance": family.settings().get("variance") if isinstance(family, Normal) else None,
             "validation": None
             if validation is None
             else own.rows.held_out(validation, "validation"),
@@ -114,7 +129,7 @@ class Hybrid(Predictor):
                 )
                 jackknives.append(delta.with_seed_share(_INFERRED))
                 bar.update()
-        ratio = _seed_ratio(own, jackknives[0], examples.spread(_SAMPLE))
+        ratio = _seed_ratio(own, jackknives[0], examples.sample.spread(_SAMPLE))
         return cls(own, jackknives, [1 / len(chosen)] * len(chosen), ratio)
 
     def using(self, *, rank: int) -> "Hybrid":
@@ -125,7 +140,9 @@ class Hybrid(Predictor):
 
     def predict(self, inputs: Any) -> Prediction:
         """The ensemble's mean. The bounds are those of the jackknives' truncation."""
-        inputs = self.rows.inputs(inputs)
+        return Prediction.joined(map(self._for_batch, self.rows.inputs(inputs)))
+
+    def _for_batch(self, inputs: Inputs) -> Prediction:
         p, own = self.ensemble.predict(inputs), [each.predict(inputs) for each in self.jackknives]
         variances = _OBSERVED * _seed_variance(self.ensemble, p)
         for factor, each in zip(self.factors, own, strict=True):
@@ -138,7 +155,7 @@ class Hybrid(Predictor):
                 noise = label_noise(p.mean, stds[0])
             else:  # the ensemble's own noise includes the resampling variance
                 noise = torch.stack([each.aleatoric_std for each in own]).square().mean(0).sqrt()
-        return Prediction(p.mean, stds[0], noise, stds[1], stds[2])
+        return Prediction(p.mean, stds[0], noise, stds[1], stds[2], outputs=p.outputs)
 
     def stored(self) -> Stored:
         header = {"method": "hybrid", "factors": self.factors, "seed_ratio": self.seed_ratio}

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from sigmahat.core.network import working_copy
 from sigmahat.core.random_state import seeded
+from sigmahat.core.weighting import numbered
 from sigmahat.ensemble.recipe import Recipe
 
 
@@ -40,12 +42,19 @@ class Member:
         with seeded(self.seed_for("weights"), torch.device("cpu")):
             return copy(make_model())
 
-    def rows(self, count: int) -> Tensor:
-        """The rows that the member trains on: all of them, or one draw with replacement."""
+    def rows(self, count: int, groups: Any = None) -> Tensor:
+        """The rows that the member trains on: all of them, or one draw with replacement. Given a
+        group for each row, it draws whole groups."""
         if not self.resample:
             return torch.arange(count)
         generator = np.random.default_rng(self.seed_for("resample"))
-        return torch.from_numpy(generator.integers(count, size=count))
+        if groups is None:
+            return torch.from_numpy(generator.integers(count, size=count))
+        numbers = numbered(groups)
+        by_group = numbers.argsort(stable=True).split(numbers.bincount().tolist())
+        return torch.cat(
+            [by_group[g] for g in generator.integers(len(by_group), size=len(by_group))]
+        )
 
     def penalty(self, recipe: Recipe) -> float:
         return recipe.l2
@@ -54,8 +63,8 @@ class Member:
 class BatchOrder:
     """A member's rows, epoch after epoch. A batch may span two epochs, so all are equally full."""
 
-    def __init__(self, member: Member, count: int, shuffle: bool) -> None:
-        self._rows = member.rows(count).numpy()
+    def __init__(self, member: Member, count: int, shuffle: bool, groups: Any = None) -> None:
+        self._rows = member.rows(count, groups).numpy()
         self._shuffler = np.random.default_rng(member.seed_for("order")) if shuffle else None
         self._waiting = self._rows[:0]
 

@@ -22,7 +22,10 @@ def mixture(
     mean of the variances aleatoric. Unless `bounded`, the divisor can take a probability's σ
     past a half."""
     means, noise, entropy = RunningSpread(), torch.zeros(()), torch.zeros(())
+    outputs = RunningSpread()
     for raw in blocks:
+        if likelihood.needs_outputs:
+            outputs.add_all(raw)
         means.add_all(mean := likelihood.mean(raw).contiguous())
         if likelihood.classifies:
             entropy = entropy + likelihood.entropy(mean.flatten(0, 1)).view(len(raw), -1).sum(0)
@@ -35,4 +38,5 @@ def mixture(
         information = (likelihood.entropy(means.mean) - entropy / means.count).clamp_min(0)
         information = information.to(dtype)
     spread, aleatoric = spread.to(dtype), aleatoric.to(dtype)
-    return Prediction(means.mean.to(dtype), spread, aleatoric, spread, spread, information)
+    kept = outputs.mean if outputs.count else None
+    return Prediction(means.mean.to(dtype), spread, aleatoric, spread, spread, information, kept)

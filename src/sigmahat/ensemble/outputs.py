@@ -86,7 +86,9 @@ _kinds: WeakKeyDictionary[nn.Module, _Kind] = WeakKeyDictionary()
 
 def _case(network: nn.Module, inputs: Inputs) -> list[Any]:
     weight = next(network.parameters())
-    return [weight.device, weight.dtype, *(tensor.shape[1:] for tensor in tensors_in(inputs))]
+    # Batches that are padded to about the same length are one case.
+    sizes = ([size.bit_length() for size in tensor.shape[1:]] for tensor in tensors_in(inputs))
+    return [weight.device, weight.dtype, *sizes]
 
 
 def output_blocks(

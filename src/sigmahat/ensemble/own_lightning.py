@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from sigmahat.core.choices import require_choice
 from sigmahat.ensemble.fitting import lightning_package
@@ -58,11 +58,15 @@ class LightningTraining(OwnTraining):
         return network
 
     def _loader(self, rows: Tensor) -> DataLoader[Any]:
+        weights = None if self.row_weights is None else self.row_weights[rows].tolist()
+        chances = WeightedRandomSampler(weights, len(rows)) if weights else None
         if self.data.loader is not None:
-            return self.data.resampled_loader(rows, self.setup.sample)
+            return self.data.resampled_loader(rows, self.setup.sample, chances)
         size = int(self.settings.get("batch_size", Recipe.batch_size))
         shuffle = self.settings.get("shuffle", Recipe.shuffle)
-        return DataLoader(self.data.dataset(rows, self.setup.sample), size, shuffle)
+        return DataLoader(
+            self.data.dataset(rows, self.setup.sample), size, shuffle and not chances, chances
+        )
 
     def _trainer(self, *ours: Any) -> Any:
         options = copy.deepcopy(self._options)  # callbacks such as EarlyStopping have a memory

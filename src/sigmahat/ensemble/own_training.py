@@ -12,10 +12,13 @@ from torch import Tensor, nn
 
 from sigmahat.core.choices import require_choice
 from sigmahat.core.conventions import check_trained
+from sigmahat.core.examples import Examples
 from sigmahat.core.likelihoods import Likelihood
 from sigmahat.core.network import duplicate, fingerprint
 from sigmahat.core.progress import progress_bar
 from sigmahat.core.random_state import all_seeded
+from sigmahat.core.targets import weights_of
+from sigmahat.core.weighting import Weighting
 from sigmahat.ensemble.checkpoint import CheckpointFile, CostListener, History, digest_of
 from sigmahat.ensemble.fitting import Factory, Setup
 from sigmahat.ensemble.members import Member
@@ -41,6 +44,7 @@ class OwnTraining(Training):
         member: Member,
         device: torch.device | str | None,
         settings: Mapping[str, Any],
+        weighting: Weighting,
     ) -> None:
         ours = {*Recipe.__dataclass_fields__, "epochs", "trainer"}
         if ignored := [key for key in settings if key in ours and key not in self.keywords]:
@@ -48,11 +52,29 @@ class OwnTraining(Training):
         for key in settings:
             require_choice("training setting", key, self.keywords)
         self.settings, self.recipe = settings, OwnRecipe(described(settings), settings)
-        self.data = data if isinstance(data, OwnData) else OwnData(data)
-        if likelihood.needs_noise:  # which comes from the rows that a member lacks
-            self.data.require_order_kept()
-        self.setup = Setup.open(make_model, self.data.examples, likelihood, member, device)
+        self.data = OwnData(data)
+        self.setup = Setup.open(
+            make_model, self.data.examples, likelihood, member, device, weighting
+        )
+        self.row_weights = self._row_weights(weighting)
         self._check()
+
+    def _row_weights(self, weighting: Weighting) -> Tensor | None:
+        """Those that were given to us, and that the user's loss therefore knows nothing of."""
+        examples, given = self.setup.examples, self.data.examples
+        has_own = isinstance(given, Examples) and given.weights is not None and not self.data.loader
+        if weighting.sample_weight is None and weighting.class_weight is None and not has_own:
+            return None
+        tables = (weights_of(batch, self.setup.likelihood) for batch in examples.each())
+        if (
+            weighting.class_weight is not None
+            and weights_of(examples.sample, self.setup.likelihood).shape[1] > 1
+        ):
+            raise ValueError(
+                "Your own training can't be given class weights for several labels in a row. Set "
+                "them in your loss, and leave out class_weight."
+            )
+        return torch.cat([table.amax(1) for table in tables]).cpu()
 
     @abstractmethod
     def _check(self) -> None:
@@ -81,8 +103,9 @@ class OwnTraining(Training):
         # Not a working copy, which would take the sparse gradients from a user's SparseAdam.
         network = member.build(setup.make_model, duplicate).to(setup.device)
         untrained = fingerprint(network.to(dtype := next(setup.sample.parameters()).dtype))
+        rows = member.rows(len(setup.examples), setup.examples.groups)
         with all_seeded(member.training_seed, setup.device):
-            network = self._fit(network, member.rows(len(setup.examples)), progress)
+            network = self._fit(network, rows, progress)
         network.to(setup.device, dtype).zero_grad()
         if not all(weight.isfinite().all() for weight in network.parameters()):
             raise FloatingPointError(
@@ -105,7 +128,7 @@ class OwnTraining(Training):
         batches = loader and [loader.batch_size, loader.drop_last, loader.sampler]
         given = described([self.settings, getattr(sample, "hparams", {}), batches], in_full=True)
         settings = members, given, code, numbers_in(sample), fingerprint(sample)
-        return digest_of(settings, (examples.inputs, examples.targets))
+        return digest_of(settings, examples)
 
 
 class LoopTraining(OwnTraining):
@@ -113,12 +136,15 @@ class LoopTraining(OwnTraining):
     remedy = "train= does the training. Set such things in your loop."
 
     def _check(self) -> None:
+        further = [] if self.row_weights is None else ["sample_weight"]
         try:
-            inspect.signature(self.settings["train"]).bind("model", "dataset")
+            inspect.signature(self.settings["train"]).bind(
+                "model", "dataset", **dict.fromkeys(further)
+            )
         except TypeError:
             raise TypeError(
-                "train must be a function of (model, dataset) that trains the model. Fix any "
-                "further arguments with functools.partial."
+                f"train must be a function of ({', '.join(['model', 'dataset', *further])}) that "
+                "trains the model. Fix any further arguments with functools.partial."
             ) from None
 
     def require_heard(self, listener: CostListener | None) -> None:
@@ -126,7 +152,10 @@ class LoopTraining(OwnTraining):
             raise ValueError("on_progress can't see inside train=. Report from your loop instead.")
 
     def _fit(self, network: nn.Module, rows: Tensor, progress: Progress) -> nn.Module:
-        result = self.settings["train"](network, self.data.dataset(rows, self.setup.sample))
+        further = {} if self.row_weights is None else {"sample_weight": self.row_weights[rows]}
+        result = self.settings["train"](
+            network, self.data.dataset(rows, self.setup.sample), **further
+        )
         return result if isinstance(result, nn.Module) else network
 
 

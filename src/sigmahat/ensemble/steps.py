@@ -12,9 +12,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from sigmahat.core.examples import Examples, Inputs, spans
+from sigmahat.core.examples import Batches, Examples, Inputs, spans
 from sigmahat.core.likelihoods import Likelihood
-from sigmahat.core.random_state import seeded
+from sigmahat.core.random_state import all_seeded, seeded
 from sigmahat.ensemble import replay
 from sigmahat.ensemble.gradients import MemberLosses, accumulate, fgsm_steps, penalise_and_clip
 from sigmahat.ensemble.members import BatchOrder, Member
@@ -25,8 +25,8 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 @dataclass(frozen=True)
 class Task:
-    examples: Examples
-    """Resident on the training device: a batch is one indexing operation."""
+    examples: Batches
+    """If they are `Examples`, a batch is one indexing operation on the training device."""
     likelihood: Likelihood
     recipe: Recipe
 
@@ -36,11 +36,11 @@ class Task:
 
     @property
     def device(self) -> torch.device:
-        return self.examples.targets.device
+        return self.examples.sample.targets.device
 
     @cached_property
     def epsilons(self) -> list[Tensor]:
-        return fgsm_steps(self.examples.inputs, self.recipe.fgsm) if self.recipe.fgsm else []
+        return fgsm_steps(self.examples.sample.inputs, self.recipe.fgsm) if self.recipe.fgsm else []
 
     @cached_property
     def recorder(self) -> replay.Recorder | None:
@@ -50,7 +50,9 @@ class Task:
 class Group(ABC):
     def __init__(self, members: Sequence[Member], task: Task) -> None:
         self.members, self.task, recipe = members, task, task.recipe
-        self._orders = [BatchOrder(m, len(task.examples), recipe.shuffle) for m in members]
+        self._orders = [
+            BatchOrder(m, len(task.examples), recipe.shuffle, task.examples.groups) for m in members
+        ]
         self._losses = MemberLosses(task.likelihood, len(members), recipe.beta)
         penalties = [member.penalty(recipe) for member in members]
         self._l2 = self.weights()[0].new_tensor(penalties)
@@ -93,13 +95,16 @@ class Group(ABC):
         return self._total / len(steps) + self._l2 / 2 * squares
 
     def _own_draws(self, steps: range) -> AbstractContextManager[None]:
-        """For a group of one, so that its dropout depends on nothing but the member."""
-        return seeded(self.members[0].seed_for(f"dropout from {steps.start}"), self.task.device)
+        """For a group of one, so that its dropout and augmentation are the member's own."""
+        seed = self.members[0].seed_for(f"dropout from {steps.start}")
+        if isinstance(self.task.examples, Examples):
+            return seeded(seed, self.task.device)
+        return all_seeded(seed % 2**32, self.task.device)  # NumPy takes no larger seed
 
     def _step_by_autograd(self, forward: Callable[[Inputs], Tensor]) -> None:
         """`forward` gives the raw outputs for the members' batches, laid end to end."""
         task, weights = self.task, self.optimizer.param_groups[0]["params"]
-        batch = task.examples[self._rows]
+        batch = task.examples.drawn(self._rows)
         self._total += accumulate(forward, self._losses, batch, task.epsilons)
         for weight in weights:
             if weight.grad is not None and weight.grad.is_sparse:  # the penalty moves every row

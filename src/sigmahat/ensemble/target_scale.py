@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from sigmahat.core.examples import Examples, Inputs
-from sigmahat.core.likelihoods import Likelihood
+from sigmahat.core.likelihoods import Likelihood, Normal
 from sigmahat.core.prediction import Prediction
 
 _OUT_OF_REACH = 3000.0  # times the untrained outputs, or one
@@ -13,10 +13,11 @@ _USUAL_SIZE, _USUAL_SPREAD = 10.0, 0.02
 _SAMPLE = 1000
 
 
-def require_within_reach(outputs: Tensor, targets: Tensor, likelihood: Likelihood) -> None:
+def require_within_reach(outputs: Tensor, examples: Examples, likelihood: Likelihood) -> None:
     """Before training, from an untrained network's `outputs`."""
-    if likelihood.classifies:
+    if not isinstance(likelihood, Normal):
         return
+    targets = examples.complete.targets
     reach = _OUT_OF_REACH * _size(likelihood.mean(outputs)).clamp_min(1)
     _refuse(
         targets, _size(targets) > reach, "an untrained network is too far from them to get there"
@@ -27,9 +28,8 @@ def require_reached(
     predict: Callable[[Inputs], Prediction], examples: Examples, likelihood: Likelihood
 ) -> None:
     """After training. On a usual scale, a poor fit is the model's and the user's own affair."""
-    if likelihood.classifies or len(examples) < 2:
+    if not isinstance(likelihood, Normal) or len(sample := examples.spread(_SAMPLE).complete) < 2:
         return
-    sample = examples.spread(_SAMPLE)
     targets = sample.targets.cpu().double()
     spread = targets.std(0)
     unusual = (_size(targets) > _USUAL_SIZE) | ((spread > 0) & (spread < _USUAL_SPREAD))

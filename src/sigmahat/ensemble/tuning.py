@@ -13,8 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from sigmahat.core.examples import Examples, spans, tensors_in
-from sigmahat.core.likelihoods import Heteroscedastic, Likelihood, normal_nll
+from sigmahat.core.likelihoods import Heteroscedastic, Likelihood, Normal, normal_nll
 from sigmahat.core.modes import differentiating
+from sigmahat.core.prediction import Prediction, by_position
+from sigmahat.core.targets import weights_of
+from sigmahat.core.weighting import Weighting, numbered
 from sigmahat.ensemble.fitting import Factory, Setup, recipe_from
 from sigmahat.ensemble.members import Member
 from sigmahat.ensemble.mixture import mixture
@@ -57,24 +60,27 @@ class Pilot(Member):
     folds: int
     l2: float
 
-    def held_out(self, count: int) -> Tensor:
-        order = np.random.default_rng(self.seed % 2**64).permutation(count)
-        return torch.from_numpy(order[self.fold :: self.folds])
+    def held_out(self, count: int, groups: Any = None) -> Tensor:
+        """Whole groups, if there are any."""
+        numbers = None if groups is None else numbered(groups)
+        units = count if numbers is None else int(numbers.max()) + 1
+        order = np.random.default_rng(self.seed % 2**64).permutation(units)
+        chosen = torch.from_numpy(order[self.fold :: self.folds])
+        return chosen if numbers is None else torch.isin(numbers, chosen).nonzero()[:, 0]
 
-    def rows(self, count: int) -> Tensor:
-        return torch.ones(count).index_fill(0, self.held_out(count), 0).nonzero().flatten()
+    def rows(self, count: int, groups: Any = None) -> Tensor:
+        return torch.ones(count).index_fill(0, self.held_out(count, groups), 0).nonzero().flatten()
 
     def penalty(self, recipe: Recipe) -> float:
         return self.l2
 
 
 class HeldOut(NamedTuple):
-    """The pilots' predictions for the rows that they left out."""
+    """The pilots' predictions for the rows that they left out, with a row for each position."""
 
-    mean: Tensor
-    epistemic_std: Tensor
-    total_std: Tensor
+    p: Prediction
     targets: Tensor
+    weights: Tensor
 
 
 class Trial(NamedTuple):
@@ -110,10 +116,11 @@ def choose_l2(
     recipe: Recipe,
     seed: int,
     device: torch.device | str | None,
+    weighting: Weighting | None = None,
 ) -> float:
     """The λ that cross-validates best for one network. The recipe's own λ is ignored."""
     member = Member(seed, "delta", 0, resample=False, shared_init=False)
-    setup = Setup.open(make_model, examples, likelihood, member, device)
+    setup = Setup.open(make_model, examples, likelihood, member, device, weighting)
     return choose_recipe(setup, recipe, 1, seed).l2
 
 
@@ -125,7 +132,7 @@ def choose_recipe(
     `or_brief` also tries an eighth of the steps with FGSM, which suits noisy targets.
     """
     families: list[tuple[Recipe, Sequence[float]]] = [(recipe, PRECISIONS)]
-    if or_brief and any(map(torch.is_floating_point, tensors_in(setup.examples.inputs))):
+    if or_brief and any(map(torch.is_floating_point, tensors_in(setup.examples.sample.inputs))):
         brief = replace(recipe, steps=recipe.steps // 8, warmup=recipe.warmup // 8, fgsm=True)
         families.append((brief, _BRIEF_PRECISIONS))
     trials = []
@@ -160,6 +167,7 @@ def predict_held_out(
     """Train an ensemble for each λ and fold, in few packs, and predict that fold."""
     setup = training.setup
     examples, likelihood = setup.examples, setup.likelihood
+    folds = folds if examples.groups is None else min(folds, len(examples.groups.unique()))
     used = range(min(folds, math.ceil(folds * _ENOUGH_HELD_OUT / len(examples))))
     teams = {
         (l2, fold): [
@@ -173,28 +181,38 @@ def predict_held_out(
     networks = chain.from_iterable(training.train(pack)[0] for pack in packs)
     seen: dict[float, list[HeldOut]] = {l2: [] for l2 in candidates}
     for (l2, _), team in teams.items():
-        held_out = examples[team[0].held_out(len(examples))]
-        outputs = output_blocks(team, [*islice(networks, size)], held_out.inputs)
-        p = mixture(outputs, likelihood, 0, torch.float64)
-        seen[l2].append(HeldOut(p.mean, p.epistemic_std, p.total_std, held_out.targets.cpu()))
-    return {l2: HeldOut(*map(torch.cat, zip(*parts, strict=True))) for l2, parts in seen.items()}
+        rows, own = team[0].held_out(len(examples), examples.groups), [*islice(networks, size)]
+        for _, batch in examples.pieces(rows):
+            p = mixture(output_blocks(team, own, batch.inputs), likelihood, 0, torch.float64)
+            p, targets, _ = by_position(p, batch.targets.cpu(), likelihood)
+            shares = weights_of(batch, likelihood).cpu().double().reshape(len(targets), -1)
+            seen[l2].append(HeldOut(p, targets, shares))
+    columns = {l2: list(zip(*parts, strict=True)) for l2, parts in seen.items()}
+    return {
+        l2: HeldOut(Prediction.joined(ps), *map(torch.cat, rest))
+        for l2, (ps, *rest) in columns.items()
+    }
 
 
 def _score(recipe: Recipe, likelihood: Likelihood, predicted: HeldOut) -> Trial:
-    mean, _, std, targets = predicted
+    p, targets, weights = predicted
     if likelihood.classifies:
-        return Trial(float(likelihood.nll(likelihood.logits(mean), targets).mean()), recipe)
-    squares, trials = (targets - mean).square(), []
-    variance = squares.mean(0, keepdim=True) if likelihood.needs_noise else std.square()
-    coverage = _SMALL_COVERAGE if len(mean) < _ENOUGH_HELD_OUT else _COVERAGE
+        each = getattr(likelihood, "each", likelihood)
+        return Trial(float(each.nll(each.logits(p.mean), targets, weights).mean()), recipe)
+    if not isinstance(likelihood, Normal):
+        return Trial(float((p.predictive(likelihood).losses(targets) * weights).mean()), recipe)
+    squares, trials = (targets - p.mean).square(), []
+    constant = ((squares * weights).mean(0) / weights.mean(0))[None]
+    variance = constant if likelihood.needs_noise else p.total_std.square()
+    coverage = _SMALL_COVERAGE if len(targets) < _ENOUGH_HELD_OUT else _COVERAGE
     for floor in (share * variance.median(0).values for share in _FLOORS):
         # The likeliest factor of those with the right coverage, which one outlier can't double.
-        ratios = (squares / (variance + floor)).numpy()
+        ratios = (squares / (variance + floor))[weights > 0].numpy()
         low, high = np.quantile(ratios, coverage) / NormalDist().inv_cdf(0.975) ** 2
         scale = max(float(np.clip(ratios.mean(), low, high)), 1e-12)
-        nll = float(normal_nll(squares, scale * (variance + floor)).mean())
+        nll = float((normal_nll(squares, scale * (variance + floor)) * weights).nansum(1).mean())
         trials.append(Trial(nll, recipe, scale, tuple(floor.tolist())))
     # At an outlying input the variance can extrapolate to nothing. Held-out rows seldom include
     # one, so take the highest floor that costs them next to nothing.
     best = min(trial.nll for trial in trials)
-    return [trial for trial in trials if trial.nll <= best + _INSURANCE * mean.shape[1]][-1]
+    return [trial for trial in trials if trial.nll <= best + _INSURANCE * targets.shape[1]][-1]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from sigmahat.core.examples import Examples, Inputs
+from sigmahat.core.examples import Batches, Inputs
 from sigmahat.core.likelihoods import Heteroscedastic, Normal
 from sigmahat.core.noise import noise_factors
 from sigmahat.core.prediction import Prediction
@@ -16,7 +16,7 @@ def left_one_out(
     p: Prediction,
     sample: Inputs,
     network: nn.Module,
-    examples: Examples,
+    examples: Batches,
     memory_gb: float | None,
 ) -> Normal:
     """The Delta method says what errors the `network` would make on new rows. `p` is the ensemble's

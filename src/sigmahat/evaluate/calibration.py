@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sigmahat.core.likelihoods import Likelihood
+from sigmahat.core.likelihoods import Likelihood, PerPosition
 from sigmahat.core.prediction import Prediction, Predictor
 from sigmahat.core.probabilities import label_noise
 from sigmahat.core.storage import Stored
+from sigmahat.evaluate.answers import answers, label_shares
 
 
 @dataclass(frozen=True)
@@ -44,24 +45,24 @@ class Calibration:
     def fit(
         cls, p: Prediction, targets: Tensor, likelihood: Likelihood, level: float
     ) -> "Calibration":
-        place = _conformal_rank(len(targets), level)
         targets = likelihood.targets_for(targets.cpu(), p.mean)
+        known, targets = likelihood.known(targets), likelihood.filled(targets)
         if not likelihood.classifies:
-            scores = ((targets.double() - p.mean) / p.total_std).abs()
-            thresholds = scores.kthvalue(place, dim=0).values.tolist()
-            return cls(level, 1.0, scores.square().mean(0).clamp_min(1e-24).tolist(), thresholds)
-        if (targets % 1).any():
-            raise ValueError("Class sets need labels of 0 or 1. Round the calibration targets.")
+            errors, (below, above) = targets.double() - p.mean, p.predictive(likelihood).reaches()
+            thresholds = _thresholds((errors / above).maximum(-errors / below), known, level)
+            scales = ((errors / p.total_std).square() * known).sum(0) / known.sum(0)
+            return cls(level, 1.0, scales.clamp_min(1e-24).tolist(), thresholds)
         # From the probabilities before tempering, which these rows had no hand in.
-        scores = (
-            -likelihood.by_class(p.mean)
-            .gather(-1, targets.long()[..., None])
-            .view(len(targets), -1)
-        )
-        temperature = _temperature(likelihood.logits(p.mean), targets, likelihood)
-        return cls(level, temperature, [], scores.kthvalue(place, dim=0).values.tolist())
+        classes = likelihood.by_class(p.mean)
+        labels = _drawn_labels(label_shares(targets, likelihood, classes.shape[-1]))
+        scores = -classes.view(*known.shape, -1).gather(-1, labels[..., None])[..., 0]
+        thresholds = _thresholds(scores, known, level)
+        temperature = _temperature(likelihood.logits(p.mean), targets, known, likelihood)
+        return cls(level, temperature, [], thresholds)
 
     def apply(self, p: Prediction, likelihood: Likelihood) -> CalibratedPrediction:
+        if isinstance(likelihood, PerPosition):
+            return self._at_positions(p, likelihood)
         thresholds = torch.tensor(self.thresholds, dtype=torch.float64)
         if likelihood.classifies:
             logits = likelihood.logits(p.mean) / self.temperature
@@ -72,9 +73,18 @@ class Calibration:
             # The likeliest class always belongs, so that no set is empty.
             sets = (-classes <= thresholds[:, None]) | (classes == classes.amax(-1, keepdim=True))
             return CalibratedPrediction(**vars(tempered), sets=sets)
-        reach = (thresholds * p.total_std).to(p.mean)
+        predictive = p.predictive(likelihood)
+        below, above = ((thresholds * reach).to(p.mean) for reach in predictive.reaches())
+        lower, upper = predictive.possible(p.mean - below, p.mean + above)
         scaled = p.widened(p.mean.new_tensor(self.variance_scale).sqrt())
-        return CalibratedPrediction(**vars(scaled), lower=p.mean - reach, upper=p.mean + reach)
+        return CalibratedPrediction(**vars(scaled), lower=lower, upper=upper)
+
+    def _at_positions(self, p: Prediction, likelihood: PerPosition) -> CalibratedPrediction:
+        def as_given(rows: Tensor) -> Tensor:
+            whole = rows if rows.ndim > 2 else likelihood.unrolled(rows, len(p.mean))
+            return whole.reshape(*p.mean.shape, *rows.shape[2:])
+
+        return self.apply(p.mapped(likelihood.rows), likelihood.each).mapped(as_given)
 
 
 @dataclass(repr=False, eq=False)
@@ -107,9 +117,9 @@ def calibrate(predictor: Predictor, data: Any, level: float = 0.9) -> Calibrated
         predictor.rows.held_out(data, "calibration"),
         getattr(predictor, "base", predictor),
     )
-    _conformal_rank(len(examples), level)
-    p = base.predict(examples.inputs)
-    return Calibrated(base, Calibration.fit(p, examples.targets, base.likelihood, level))
+    if not isinstance(base.likelihood, PerPosition):  # before the long work
+        _conformal_rank(len(examples), level)
+    return Calibrated(base, Calibration.fit(*answers(base, examples), level))
 
 
 def rows_needed(level: float) -> int:
@@ -127,13 +137,25 @@ def _conformal_rank(count: int, level: float) -> int:
     return math.ceil(round((count + 1) * level, 9))
 
 
-def _temperature(logits: Tensor, targets: Tensor, likelihood: Likelihood) -> float:
+def _thresholds(scores: Tensor, known: Tensor, level: float) -> list[float]:
+    """For each column, from the rows that have its target."""
+    columns = (column[kept] for column, kept in zip(scores.T, known.T, strict=True))
+    return [float(each.kthvalue(_conformal_rank(len(each), level)).values) for each in columns]
+
+
+def _drawn_labels(shares: Tensor) -> Tensor:
+    """A soft label stands for a class drawn from it."""
+    races = torch.empty_like(shares).exponential_(generator=torch.Generator().manual_seed(0))
+    return (shares / races).nan_to_num(0).argmax(-1)
+
+
+def _temperature(logits: Tensor, targets: Tensor, known: Tensor, likelihood: Likelihood) -> float:
     from scipy.optimize import minimize_scalar  # slow to import, and prediction has no use for it
 
     def loss(log_temperature: float) -> float:
         # One more example, of unknown class: rows that are all right would drive it to zero.
         tempered = logits / math.exp(log_temperature)
         unknown = -likelihood.by_class(likelihood.mean(tempered)).clamp_min(1e-300).log().mean()
-        return float(likelihood.nll(tempered, targets).sum() + unknown)
+        return float(likelihood.nll(tempered, targets, known).sum() + unknown)
 
     return math.exp(minimize_scalar(loss, bounds=(-4, 4), method="bounded").x)

@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from sigmahat.core.calls import is_scripted
+from sigmahat.core.examples import Inputs
 from sigmahat.core.network import duplicate, outputs_for
 from sigmahat.core.prediction import Prediction, Predictor
 from sigmahat.core.random_state import seeded
@@ -32,12 +33,16 @@ class MonteCarloDropout(Predictor):
         raise TypeError("MC dropout is a baseline, and is not saved. Save its network.")
 
     def predict(self, inputs: Any) -> Prediction:
-        inputs, plain = self.rows.inputs(inputs), self.trained.networks[0]
+        return Prediction.joined(map(self._for_batch, self.rows.inputs(inputs)))
+
+    def _for_batch(self, inputs: Inputs) -> Prediction:
+        plain = self.trained.networks[0]
         weight = next(plain.parameters())
         with seeded(0, weight.device):
             network = _hooked(duplicate(streamlined(plain, inputs)), always=True)
             draws = (outputs_for(network, inputs)[None].double() for _ in range(SAMPLES))
-            return mixture(draws, self.trained.likelihood, 0, weight.dtype)
+            p = mixture(draws, self.likelihood, 0, weight.dtype)
+        return p.shaped(self.likelihood, plain, inputs)
 
 
 def _hooked(model: nn.Module, always: bool) -> nn.Module:

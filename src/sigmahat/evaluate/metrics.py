@@ -3,16 +3,15 @@
 The few that scikit-learn also has are computed here, as it takes seconds to import.
 """
 
-from statistics import NormalDist
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from sigmahat.core.likelihoods import Likelihood, normal_nll
+from sigmahat.core.likelihoods import Likelihood
 from sigmahat.core.prediction import Prediction, Predictor
 from sigmahat.core.storage import Array
+from sigmahat.evaluate.answers import answers, label_shares
 from sigmahat.evaluate.calibration import CalibratedPrediction
 
 LEVEL = 0.95
@@ -22,30 +21,30 @@ Curve = tuple[Array, Array]
 
 def quality(predictor: Predictor, data: Any) -> dict[str, float]:
     """The scores of any predictor on `data` that it has not seen."""
-    examples = predictor.rows.examples(data)
-    return scores(predictor.predict(examples.inputs), examples.targets, predictor.likelihood)
+    return scores(*answers(predictor, predictor.rows.examples(data)))
 
 
 def scores(p: Prediction, targets: Tensor, likelihood: Likelihood) -> dict[str, float]:
-    """With several targets or labels, means over them."""
+    """With several targets or labels, means over those that are not missing."""
     targets = likelihood.targets_for(targets.cpu(), p.mean)
-    values = (
-        _classification(p, targets, likelihood)
-        if likelihood.classifies
-        else _regression(p, targets)
-    )
+    if not likelihood.known(targets).any():
+        raise ValueError("Every target is missing, so there is nothing to score.")
+    values = (_classification if likelihood.classifies else _regression)(p, targets, likelihood)
     if isinstance(p, CalibratedPrediction):
-        values |= _conformal(p, targets)
+        values |= _conformal(p, targets, likelihood)
     return {name: float(value) for name, value in values.items()}
 
 
 def curves(p: Prediction, targets: Tensor, likelihood: Likelihood) -> dict[str, Curve]:
     targets = likelihood.targets_for(targets.cpu(), p.mean)
     if not likelihood.classifies:
-        levels, z = np.linspace(0.05, 0.95, 19), ((targets - p.mean) / p.total_std).abs().numpy()
-        return {"calibration": (levels, np.array([(z <= _reach(a)).mean() for a in levels]))}
-    confidence, guess = likelihood.by_class(p.mean).double().max(-1)
-    right = (guess == targets.round()).flatten().numpy()
+        levels = np.linspace(0.05, 0.95, 19)
+        lower, upper = p.predictive(likelihood).intervals(levels.tolist())
+        inside = ((lower <= targets) & (targets <= upper))[:, likelihood.known(targets)]
+        return {"calibration": (levels, inside.double().mean(1).numpy())}
+    classes, shares = _classes_and_shares(p, targets, likelihood)
+    confidence, guess = classes.max(-1)
+    right = (guess == shares.argmax(-1)).numpy()
     stated = confidence.flatten().numpy()
     deciles = np.percentile(stated, np.linspace(0, 1, 11) * 100)[1:-1]
     _, stated, accuracy = _by_bin(np.searchsorted(deciles, stated), stated, right)
@@ -89,20 +88,21 @@ def detection(familiar: Tensor, unfamiliar: Tensor) -> dict[str, float]:
 
 
 def _classification(p: Prediction, targets: Tensor, likelihood: Likelihood) -> dict[str, Any]:
-    mean = p.mean.double()
-    classes, labels = likelihood.by_class(mean).flatten(0, -2), targets.round().long().flatten()
-    wrong = _errors(p, targets, likelihood) > 0
+    mean, known = p.mean.double(), likelihood.known(targets)
+    classes, shares = _classes_and_shares(p, targets, likelihood)
+    labels, errors = shares.argmax(1), _errors(p, targets, likelihood)
+    losses = likelihood.losses(likelihood.logits(p.mean), likelihood.filled(targets))
     values = {
         "accuracy": (classes.argmax(1) == labels).double().mean(),
-        "nll": likelihood.nll(likelihood.logits(p.mean), targets).sum() / len(labels),
-        "brier": (classes - torch.eye(classes.shape[1])[labels]).square().sum(1).mean(),
+        "nll": losses[known].mean(),
+        "brier": (classes - shares).square().sum(1).mean(),
         "ece": _calibration_error(classes, labels),
         "aurc": _risks(p, targets, likelihood).mean(),
         "entropy": likelihood.entropy(mean).mean(),
     }
     if p.epistemic_std.any():
         values["mutual_information"] = _information(p, likelihood).mean()
-        groups = {"score_right": p.score[~wrong], "score_wrong": p.score[wrong]}
+        groups = {"score_right": p.score[errors == 0], "score_wrong": p.score[errors > 0]}
         values |= {name: score.mean() for name, score in groups.items() if len(score)}
     return values
 
@@ -121,15 +121,29 @@ def _by_bin(bins: Array, confidence: Array, right: Array) -> tuple[Array, Array,
     return counts / len(bins), stated, accuracy
 
 
+def _shares(p: Prediction, targets: Tensor, likelihood: Likelihood) -> Tensor:
+    return label_shares(targets, likelihood, likelihood.by_class(p.mean[:1]).shape[-1])
+
+
+def _classes_and_shares(
+    p: Prediction, targets: Tensor, likelihood: Likelihood
+) -> tuple[Tensor, Tensor]:
+    """The predicted and the true probabilities [labels, classes] of the labels that are known."""
+    known, shares = likelihood.known(targets), _shares(p, targets, likelihood)
+    return likelihood.by_class(p.mean.double()).view_as(shares)[known], shares[known]
+
+
 def _errors(p: Prediction, targets: Tensor, likelihood: Likelihood) -> Tensor:
-    """The share of each example's labels that are wrong."""
-    wrong = likelihood.by_class(p.mean).argmax(-1) != targets.round()
-    return wrong.view(len(wrong), -1).double().mean(1)
+    """The share of each example's labels that are wrong, or NaN if it has none."""
+    known, labels = likelihood.known(targets), _shares(p, targets, likelihood).argmax(-1)
+    wrong = likelihood.by_class(p.mean).argmax(-1).view_as(known) != labels
+    return (wrong & known).sum(1).double() / known.sum(1)
 
 
 def _risks(p: Prediction, targets: Tensor, likelihood: Likelihood) -> Array:
     """The error rate among the 1, 2, … n least doubted examples."""
-    errors = _errors(p, targets, likelihood)[doubt(p, likelihood).argsort(stable=True)].numpy()
+    ranked = _errors(p, targets, likelihood)[doubt(p, likelihood).argsort(stable=True)]
+    errors = ranked[~ranked.isnan()].numpy()
     return errors.cumsum() / np.arange(1, len(errors) + 1)
 
 
@@ -142,29 +156,33 @@ def _information(p: Prediction, likelihood: Likelihood) -> Tensor:
     return (variance / classes / 2).flatten(1).sum(1).minimum(likelihood.entropy(p.mean.double()))
 
 
-def _regression(p: Prediction, targets: Tensor) -> dict[str, Any]:
-    errors, std = targets.double() - p.mean.double(), p.total_std.double()
-    z, reach = errors / std, _reach(LEVEL)
-    density = (-z.square() / 2).exp() / (2 * np.pi) ** 0.5
+def _regression(p: Prediction, targets: Tensor, likelihood: Likelihood) -> dict[str, Any]:
+    known, targets, predictive = (
+        likelihood.known(targets),
+        likelihood.filled(targets),
+        p.predictive(likelihood),
+    )
+    squares = (targets.double() - p.mean.double()).square()
+    (lower,), (upper,) = predictive.intervals([LEVEL])
     return {
-        "rmse": errors.square().mean(0).sqrt().mean(),
-        "nll": normal_nll(errors.square(), std.square()).mean() / errors.shape[1],
-        "crps": (std * (z * torch.erf(z / 2**0.5) + 2 * density - np.pi**-0.5)).mean(),
-        "coverage": (z.abs() <= reach).double().mean(),
-        "width": 2 * reach * std.mean(),
+        "rmse": ((squares * known).sum(0) / known.sum(0)).sqrt().nanmean(),
+        "nll": predictive.losses(targets)[known].mean(),
+        "crps": predictive.crps(targets)[known].mean(),
+        "coverage": ((lower <= targets) & (targets <= upper))[known].double().mean(),
+        "width": (upper - lower)[known].mean(),
     }
 
 
-def _reach(level: float) -> float:
-    """Half the width of a normal's central interval, in standard deviations."""
-    return NormalDist().inv_cdf(0.5 + level / 2)
-
-
-def _conformal(p: CalibratedPrediction, targets: Tensor) -> dict[str, Any]:
+def _conformal(p: CalibratedPrediction, targets: Tensor, likelihood: Likelihood) -> dict[str, Any]:
+    known = likelihood.known(targets)
     if p.sets is not None:
-        inside, size = p.sets.gather(-1, targets.round().long()[..., None]), p.sets.sum(-1)
+        sets = p.sets.view(*known.shape, -1)
+        inside, size = (sets * _shares(p, targets, likelihood)).sum(-1), sets.sum(-1)
     else:
         assert p.lower is not None
         assert p.upper is not None
         inside, size = (p.lower <= targets) & (targets <= p.upper), p.upper - p.lower
-    return {"conformal_coverage": inside.double().mean(), "conformal_size": size.double().mean()}
+    return {
+        "conformal_coverage": inside[known].double().mean(),
+        "conformal_size": size[known].double().mean(),
+    }

@@ -9,6 +9,7 @@ from sigmahat.core.network import outputs_for
 from sigmahat.core.objective import measure_objective
 from sigmahat.core.storage import Array
 from sigmahat.core.streamlining import streamlined
+from sigmahat.core.targets import prepared
 
 
 def training_statistics(
@@ -25,19 +26,23 @@ def training_statistics(
     network = streamlined(network, train.inputs)
     fitted = outputs_for(network, train.inputs)
     if isinstance(likelihood, Gaussian):  # the network's own noise, as in its training
-        likelihood = Gaussian.from_residuals(fitted[rows], train.targets[rows])
+        errors = train.targets[rows].double() - fitted[rows].double()
+        likelihood = Gaussian.from_squared_errors(errors.square().nanmean(0))
     scores = {
         f"train_{score}": _score(likelihood, fitted, train.targets, units),
         f"test_{score}": _score(likelihood, outputs_for(network, test.inputs), test.targets, units),
     }
     if l2 is None:
         return scores
-    return scores | measure_objective(network, train, likelihood, l2, rows)._asdict()
+    return (
+        scores
+        | measure_objective(network, *prepared(network, train, likelihood), l2, rows)._asdict()
+    )
 
 
 def _score(likelihood: Likelihood, outputs: Tensor, targets: Tensor, units: Array) -> float:
     if not likelihood.classifies:
         errors = (likelihood.mean(outputs) - targets).numpy() * units
-        return float(np.sqrt(np.square(errors).mean()))
+        return float(np.sqrt(np.nanmean(np.square(errors))))
     right = outputs.argmax(1) == targets if targets.ndim == 1 else (outputs > 0) == (targets > 0.5)
     return float(right.double().mean())

@@ -70,7 +70,8 @@ def _analyse(tree: ast.AST, ours: bool, wording: bool) -> str:
         if not wording:
             _silence(node, ours)
     inside = (name.split(".")[1:] for name in names if name.split(".")[0] == "sigmahat")
-    paths = dict.fromkeys("/".join(parts or ["__init__"]) + ".py" for parts in inside)
+    stems = (stem for parts in inside for stem in (parts, [*parts, "__init__"]) if stem)
+    paths = dict.fromkeys("/".join(stem) + ".py" for stem in stems)
     return " ".join([digest_of(_spelled(tree)), *paths])
 
 

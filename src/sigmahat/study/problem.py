@@ -46,7 +46,8 @@ class LearningProblem:
         return self._examples("test")
 
     def _examples(self, part: str) -> Examples:
-        return Examples(*map(torch.from_numpy, self.data.scaled(part)))
+        inputs, targets = map(torch.from_numpy, self.data.scaled(part))
+        return Examples(inputs, targets)
 
     @property
     def likelihood(self) -> Likelihood:

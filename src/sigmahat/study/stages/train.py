@@ -49,7 +49,8 @@ def _training_rows(job: Job, problem: LearningProblem) -> Examples:
     """In a benchmark, networks with their own recipe are not calibrated, and get all rows."""
     if job.population.own_recipe and job.study.is_benchmark:
         parts = vars(problem.train).values(), vars(problem.calibration).values()
-        return Examples(*map(torch.cat, zip(*parts, strict=True)))
+        inputs, targets = map(torch.cat, zip(*parts, strict=True))
+        return Examples(inputs, targets)
     return problem.train
 
 
