@@ -86,6 +86,8 @@ class Tabulated(Predictive):
 
     def reaches(self) -> tuple[Tensor, Tensor]:
         (lower,), (upper,) = self.intervals([0.9])
+        if self.support.is_discrete:  # or all the targets at an end would tie
+            lower, upper = lower - 0.5, upper + 0.5
         sides = (side / _normal_reach(0.9) for side in (self.mean - lower, upper - self.mean))
         below, above = (side.maximum(self.std / 4) for side in sides)
         return below, above
