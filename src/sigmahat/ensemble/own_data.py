@@ -49,7 +49,9 @@ class OwnData:
             return torch_data.TensorDataset(*parts)
         return _NestedTensors(parts)
 
-    def resampled_loader(self, rows: Tensor, network: nn.Module, chances: Any) -> DataLoader[Any]:
+    def resampled_loader(
+        self, rows: Tensor, network: nn.Module, chances: Any = None
+    ) -> DataLoader[Any]:
         """A copy of the user's, which draws from torch's default generator and so from the seed.
         A sampler of `chances` takes the place of its own."""
         given, dataset = self.loader, self.dataset(rows, network)
