@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sigmahat.core.allocator import return_freed_memory
 from sigmahat.core.conversion import Padded
 
 Inputs = Tensor | tuple[Any, ...] | dict[str, Any]
@@ -97,8 +98,11 @@ def joined(batches: Sequence[Any]) -> Any:
 def merged(batches: Iterator[Inputs], fit: Callable[[Inputs], int]) -> Iterator[Inputs]:
     """With neighbours of one shape joined, and in as many rows as `fit` allows for that shape."""
     waiting: list[Inputs] = []
-    count = 0
+    count = read = 0
     for batch in batches:
+        if (read := read + bytes_in(batch)) > 4 * PIECE_BYTES:
+            read = 0
+            return_freed_memory()
         most = max(1, fit(batch))
         for span in spans(row_count(batch), most):
             part = take_rows(batch, span)
