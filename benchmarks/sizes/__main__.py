@@ -10,6 +10,7 @@ import ordinary_studies
 import own_studies
 import pandas as pd
 import torch
+import uneven_studies
 from scoring import METHODS, scores
 from summary import figure, summary
 from trained import FOLDER
@@ -17,8 +18,8 @@ from trained import FOLDER
 from sigmahat.core import storage
 
 HALVES = {
-    "design": ordinary_studies.DESIGN + own_studies.DESIGN,
-    "held-out": ordinary_studies.HELD_OUT + own_studies.HELD_OUT,
+    "design": ordinary_studies.DESIGN + own_studies.DESIGN + uneven_studies.DESIGN,
+    "held-out": ordinary_studies.HELD_OUT + own_studies.HELD_OUT + uneven_studies.HELD_OUT,
 }
 
 

@@ -51,7 +51,7 @@ class Loop:
     patience: int | None = None
     """Stop after this many checks, 25 steps apart, without a lower validation loss."""
 
-    def train(self, model, loss, train, validation):
+    def train(self, model, loss, train, validation, augment=None):
         momentum = {"momentum": 0.9} if self.optimiser == "SGD" else {}
         optimiser = getattr(torch.optim, self.optimiser)(
             model.parameters(), self.rate, weight_decay=self.decay, fused=True, **momentum
@@ -61,7 +61,7 @@ class Loop:
         epochs = [torch.randperm(len(y)) for _ in range(1 + self.steps * self.batch // len(y))]
         for step, rows in enumerate(torch.cat(epochs).split(self.batch)[: self.steps], 1):
             optimiser.zero_grad()
-            loss(model(x[rows]), y[rows]).backward()
+            loss(model(augment(x[rows]) if augment else x[rows]), y[rows]).backward()
             optimiser.step()
             if self.cosine:
                 schedule.step()

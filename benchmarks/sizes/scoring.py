@@ -7,6 +7,7 @@ import torch
 import sigmahat as sh
 from sigmahat.core.likelihoods import make_likelihood
 from sigmahat.core.network import outputs_for
+from sigmahat.core.targets import suited
 from sigmahat.delta.problem import QUICK_GGN
 from sigmahat.evaluate.comparison import relative_size
 
@@ -17,7 +18,7 @@ TEST_ROWS = 2000
 def scores(study, methods):
     """A row for each method. Those that take one network get the first."""
     test = tuple(part[:TEST_ROWS] for part in study.test)
-    family = make_likelihood(study.likelihood)
+    family = suited(make_likelihood(study.likelihood), study.networks[0], *test)
     means = [family.mean(outputs_for(each, test[0]).double()) for each in study.replicates]
     bootstrap = torch.stack(means).std(0)
     for method in methods:
@@ -25,11 +26,14 @@ def scores(study, methods):
             continue
         start = time.process_time()
         predictor = _fitted(study, method)
-        p, seconds = predictor.predict(test[0]), time.process_time() - start
+        std, seconds = (
+            predictor.predict(test[0]).epistemic_std.flatten(1),
+            time.process_time() - start,
+        )
         yield {
             "method": method,
-            "size": relative_size(p.epistemic_std, bootstrap),
-            "r2": sh.compare(bootstrap, p.epistemic_std).r2,
+            "size": relative_size(std, bootstrap),
+            "r2": sh.compare(bootstrap, std).r2,
             "coverage": None if family.classifies else sh.quality(predictor, test)["coverage"],
             "seconds": seconds,
         }
@@ -37,17 +41,20 @@ def scores(study, methods):
 
 def _fitted(study, method):
     network, settings = study.networks[0], {"likelihood": study.likelihood, "rank": study.rank}
+    data = study.loader or study.train
     match method:
         case "laplace":
             return sh.Delta.fit(network, study.train, l2=study.l2, **_laplace(study), **settings)
         case "refit":
-            return sh.Delta.fit(network, study.train, **settings)
+            return sh.Delta.fit(network, data, **study.given, **settings)
         case "validated":
-            return sh.Delta.fit(network, study.train, validation=study.validation, **settings)
+            return sh.Delta.fit(
+                network, data, validation=study.validation, **study.given, **settings
+            )
     ensemble = sh.Ensemble.wrap(study.networks, data=study.train, likelihood=study.likelihood)
     if method == "ensemble":
         return ensemble
-    return sh.Hybrid.from_ensemble(ensemble, study.train, rank=study.rank)
+    return sh.Hybrid.from_ensemble(ensemble, data, rank=study.rank, **study.given)
 
 
 def _laplace(study):

@@ -1,7 +1,7 @@
 """What a study of the test bed provides, and the folder that keeps its networks."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -25,6 +25,10 @@ class Trained:
     l2: float | str = "auto"
     """What the user can tell `Delta.fit` about the training."""
     rank: int | str = "auto"
+    loader: object = None
+    """The training rows with their augmentation, if they have any."""
+    given: dict = field(default_factory=dict)
+    """Their weights and groups."""
 
 
 def kept(name, settings, compute):

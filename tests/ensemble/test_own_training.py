@@ -154,6 +154,34 @@ def test_a_sampler_chooses_within_the_resample(kind):
     assert set(seen.tolist()) == set(drawn.tolist()) & set(wanted.tolist())
 
 
+@pytest.mark.parametrize("slot", ["sampler", "batch_sampler"])
+def test_a_sampler_of_the_users_own_repeats_rows_as_the_resample_does(slot):
+    order = torch.arange(40).flip(0)
+    given = {"sampler": order.tolist(), "batch_sampler": order.view(2, 20).tolist()}[slot]
+    loader = DataLoader(TensorDataset(X, Y), **{slot: given})
+    ensemble = fit(Recording, loader, members=1, resample=True, epochs=1)
+    seen = rows_of(torch.cat(ensemble.networks[0].batches).cpu())
+    assert seen.equal(ensemble.members[0].rows(40).sort(descending=True).values)
+
+
+def test_weights_and_groups_reach_the_users_training():
+    groups, given = torch.arange(40) // 4, []
+    settings = {"members": 1, "resample": True, "groups": groups, "class_weight": {0: 0}}
+    ensemble = fit(Recording, (X, Y), epochs=5, **settings)
+    drawn = ensemble.members[0].rows(40, groups)
+    seen = rows_of(torch.cat(ensemble.networks[0].batches).cpu())
+    assert set(seen.tolist()) == set(drawn[Y[drawn] == 1].tolist())
+
+    def weighted_loop(model, dataset, sample_weight):
+        given.append(sample_weight)
+        my_loop(model, dataset)
+
+    fit(linear, (X, Y), train=weighted_loop, **settings)
+    assert given[0].equal(Y[drawn].float())
+    with pytest.raises(TypeError, match="dataset, sample_weight"):
+        fit(linear, (X, Y), train=my_loop, **settings)
+
+
 def test_a_datamodule_is_split_once_and_each_member_stops_by_its_own_callback():
     class Data(lightning.LightningDataModule):
         def setup(self, stage):
@@ -368,9 +396,9 @@ MISTAKES = {
     "Did you mean 'max_epochs'": (Classifier, {"trainer": {"max_epoch": 2}}),
     "one process": (Classifier, {"epochs": 1, "trainer": {"accelerator": "cpu", "devices": 2}}),
     "Your DataLoader decides": (Classifier, {"epochs": 1, "batch_size": 4, "data": LOADER}),
-    "batch_sampler of your own": (
+    "items are whole batches": (
         Classifier,
-        {"epochs": 1, "data": DataLoader(LOADER.dataset, batch_sampler=[[0, 1], [2]])},
+        {"epochs": 1, "data": DataLoader([(X, Y)], None)},
     ),
     "trainer= is for a LightningModule": (linear, {"trainer": {"max_epochs": 1}}),
     "epochs would be ignored": (linear, {"train": my_loop, "epochs": 3}),

@@ -10,9 +10,10 @@ from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from sigmahat.core.examples import Batches, Examples, map_inputs, row_count
-from sigmahat.core.loaders import EMPTY, is_loadable, training_loader
+from sigmahat.core.loaders import EMPTY, OrderedLoader, is_loadable, training_loader
 from sigmahat.core.placement import placed
 from sigmahat.core.reading import TARGET_KEYS, as_batches, room_for_data
+from sigmahat.ensemble.own_samplers import repeating_samplers, sampler_like
 
 _CPU = torch.device("cpu")
 
@@ -27,8 +28,18 @@ class OwnData:
             data = training_loader(data)
         self.loader: Any = data if isinstance(data, DataLoader) else None
         self._dataset: Any = None
-        if is_loadable(data):
-            self._dataset = _with_rows(data) if self.loader is None else _rows_drawn_by(data)
+        if self.loader is not None:
+            dataset, ordered = _with_rows(data.dataset), OrderedLoader(data)
+            if not ordered.keys:
+                raise ValueError(
+                    "The DataLoader's items are whole batches, whose rows can't be resampled. Pass "
+                    "a Dataset of single examples, with a batch_size."
+                )
+            self._keys, self._batch_size = ordered.keys, data.batch_size or len(ordered.plan[0])
+            is_whole = self._keys == list(range(len(dataset)))
+            self._dataset = dataset if is_whole else Subset(dataset, self._keys)
+        elif is_loadable(data):
+            self._dataset = _with_rows(data)
         self.examples: Batches = as_batches(data, room_for_data(None))
         """For the checks and the noise. No member trains on these, if there is a Dataset."""
         self._is_flat = self._dataset is None and _has_flat_rows(data)
@@ -54,11 +65,15 @@ class OwnData:
     ) -> DataLoader[Any]:
         """A copy of the user's, which draws from torch's default generator and so from the seed.
         A sampler of `chances` takes the place of its own."""
-        given, dataset = self.loader, self.dataset(rows, network)
-        sampler = chances or _sampler_like(given, rows)
-        batches = torch_data.BatchSampler(sampler, given.batch_size, given.drop_last)
-        loader = copy.copy(given)  # a subclass keeps its own way of loading
-        vars(loader).update(dataset=dataset, sampler=sampler, batch_sampler=batches)
+        given, loader = self.loader, copy.copy(self.loader)  # a subclass keeps its way of loading
+        if sampler := chances or sampler_like(given, rows):
+            batches = torch_data.BatchSampler(sampler, self._batch_size, given.drop_last)
+            vars(loader).update(dataset=self.dataset(rows, network), sampler=sampler)
+            vars(loader).update(batch_sampler=batches)
+        else:
+            vars(loader).update(
+                repeating_samplers(given, [self._keys[row] for row in rows.tolist()])
+            )
         vars(loader).update(generator=None, _iterator=None)
         return loader
 
@@ -92,14 +107,6 @@ def _has_flat_rows(data: Any) -> bool:
     return len(data[0] if isinstance(data, list) and type(data[-1]) in (tuple, list) else data) > 2
 
 
-def _rows_drawn_by(loader: DataLoader[Any]) -> Dataset[Any]:
-    dataset = _with_rows(loader.dataset)
-    _sampler_like(loader, torch.arange(1))  # to be refused now
-    if type(loader.sampler) is torch_data.SubsetRandomSampler:
-        return Subset(dataset, sorted(map(int, loader.sampler.indices)))
-    return dataset
-
-
 def _with_rows(dataset: Any) -> Any:
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         raise TypeError(
@@ -108,26 +115,3 @@ def _with_rows(dataset: Any) -> Any:
     if not len(dataset):
         raise ValueError(EMPTY)
     return dataset
-
-
-def _sampler_like(loader: Any, rows: Tensor) -> torch_data.Sampler[int]:
-    """One that treats the member's `rows` as the loader's own treats all."""
-    given, places = loader.sampler, range(len(rows))
-    kind = type(given) if loader.batch_size else None
-    if kind is torch_data.SequentialSampler:
-        return torch_data.SequentialSampler(places)
-    if kind is torch_data.SubsetRandomSampler:
-        ranks = (
-            torch.as_tensor(given.indices).argsort().argsort().tolist()
-        )  # to shuffle as it would
-        return torch_data.SubsetRandomSampler(ranks if len(ranks) == len(rows) else places)
-    draws = max(1, len(given) * len(rows) // len(loader.dataset)) if kind else 0
-    if kind is torch_data.RandomSampler:
-        return torch_data.RandomSampler(places, given.replacement, draws)
-    if kind is torch_data.WeightedRandomSampler:
-        return torch_data.WeightedRandomSampler(given.weights[rows], draws, given.replacement)
-    raise ValueError(
-        "The DataLoader has a sampler or batch_sampler of your own, which can't be applied to a "
-        "resample. Use batch_size= with shuffle= or one of torch's random samplers, or build the "
-        "loader from the dataset that train=my_loop is given."
-    )
