@@ -23,8 +23,10 @@ _READING = {
 _CHOICES = {"decimal": (".", ","), "dates": ("day-first", "month-first")}
 _SPLITTING = {
     "test": "a second table or folder to test on",
-    "group": "a column whose groups are never split",
+    "group": "a column whose groups are split and resampled whole",
     "time": "a column to split by: the latest rows are the test set",
+    "weight": "a column that says how much each row counts",
+    "class_weight": "balanced, to give every class the same total weight",
     "image_size": "the side that images are scaled to",
     "backbone": "a pretrained network for images: a Hugging Face name, a folder, or none",
 }
@@ -64,7 +66,8 @@ def _parser() -> argparse.ArgumentParser:
     init.add_argument("--name", help="of the study and its config; default: that of DATA")
     init.add_argument(
         "--likelihood",
-        help="categorical, bernoulli, gaussian or heteroscedastic; default: as the target suggests",
+        help="categorical, bernoulli, gaussian, heteroscedastic or poisson; default: as the "
+        "target suggests",
     )
     for name, text in _SPLITTING.items():
         init.add_argument(f"--{name.replace('_', '-')}", help=text)

@@ -20,9 +20,9 @@ from sigmahat.study.config.study import parse_study
 _CONFIG = """\
 # Run this study from this folder: {command}
 name: {name}
-data:  # other settings: drop, identifier, categorical, missing, test, group, time
+data:  # other settings: drop, identifier, categorical, missing, test, group, time, weight
 {data}
-likelihood: {likelihood}  # classes: categorical, bernoulli; numbers: heteroscedastic, gaussian
+likelihood: {likelihood}  # categorical, bernoulli, heteroscedastic, gaussian or poisson
 model: {model}  # or FILE.py:FUNCTION
 training:
   l2: {l2}  # λ, the weight penalty; auto cross-validates it

@@ -100,7 +100,7 @@ def test_a_target_may_have_a_unit(look, tmp_path):
 @pytest.mark.parametrize(
     ("name", "rows", "likelihood"),
     [
-        ("sold", [2, 6, 9, 7, 4, 1, 1], "heteroscedastic"),
+        ("sold", [2, 6, 9, 7, 4, 1, 1], "poisson"),
         ("label", [2, 6, 9, 7, 4, 1, 1], "categorical"),
         ("sold", [5, 5, 5, 5, 5, 5], "categorical"),
         ("n_children", [10, 10, 10], "heteroscedastic"),

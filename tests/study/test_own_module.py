@@ -65,6 +65,11 @@ def jitter(batch):
 def augmented():
     return DataLoader(rows("train"), 30, True, collate_fn=jitter), DataLoader(rows("test"))
 
+def weighted():
+    weights = 1 + 4 * (rows("train").tensors[1] == 0)
+    sampler = torch.utils.data.WeightedRandomSampler(weights, 120)
+    return DataLoader(rows("train"), 30, sampler=sampler), DataLoader(rows("test"))
+
 def untested():
     return augmented()[0]
 
@@ -174,6 +179,18 @@ def test_a_module_trains_on_a_loader_with_its_augmentation(train_pack):
     loader = load_function(Path("load.py"), "augmented")()[0]
     expected = sh.Ensemble.fit(make, loader, device="cpu", **TEAM, **training)
     assert_same(sh.load(PACK, make), expected)
+
+
+def test_a_samplers_weights_reach_the_delta_method_and_count_once_in_training(train_pack):
+    training = {"trainer": {"max_epochs": 2}}
+    problem = train_pack(
+        data={"source": "load.py:weighted", "class_weight": {1: 2}}, training=training
+    )
+    rows = problem.train
+    torch.testing.assert_close(rows.weights[:, 0], torch.tensor([1, 0.4, 0.2])[rows.targets])
+    settings = {"device": "cpu", "batch_size": 30, **TEAM, **training}
+    expected = sh.Ensemble.fit(problem.make_model, rows, **settings)
+    assert_same(sh.load(PACK, problem.make_model), expected)
 
 
 def test_a_loop_gets_no_row_that_is_held_out_or_withheld(train_pack):

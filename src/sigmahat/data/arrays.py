@@ -54,6 +54,7 @@ def split_arrays(
     as_published: bool = False,
     divisor: float | None = 1,
     with_places: bool = False,
+    weights: Array | None = None,
 ) -> Splits:
     """`arrays` has x and y, or the four `SPLIT_NAMES`."""
     labelled = likelihood == "categorical"
@@ -70,6 +71,11 @@ def split_arrays(
     if labelled:
         _check_classes(y, len(y) - given_test, f"y{suffixes[0]}", origin)
         y = y.astype(np.int64)
+    if likelihood == "poisson" and (others := (y < 0) | (y % 1 > 0)).any():
+        raise ValueError(
+            f"The targets in {origin} hold {y[others][0]:g}, which is no count. For a quantity, "
+            "set likelihood to heteroscedastic."
+        )
     classes = y if labelled else None
     rows = partition(
         len(x), settings, seed, given_test=given_test, as_published=as_published, classes=classes
@@ -84,6 +90,8 @@ def split_arrays(
     if settings.standardise and likelihood in ("gaussian", "heteroscedastic"):
         encoder = encoder.scaling_targets(y[rows["train"]])
     splits = Splits.of(x.__getitem__, y, rows, encoder)
+    if weights is not None:
+        splits = replace(splits, weights=weights[np.r_[rows["train"], rows["calibration"]]])
     return replace(splits, places=rows["train"]) if with_places else splits
 
 
@@ -96,13 +104,21 @@ def checked_numbers(values: Array, name: str, origin: object) -> Array:
     return values
 
 
+def _without_gaps(targets: Array) -> Array:
+    """A row may lack some of several targets, but not all."""
+    if targets.dtype.kind != "f" or targets.ndim != 2:
+        return targets
+    gaps = np.isnan(targets)
+    return np.where(gaps & ~gaps.all(1, keepdims=True), 0, targets)
+
+
 def _checked_pair(
     arrays: dict[str, Array], suffix: str, origin: str, labelled: bool
 ) -> tuple[Array, Array]:
     x, y = checked_numbers(arrays[f"x{suffix}"], f"x{suffix}", origin), arrays[f"y{suffix}"]
     named = labelled and not suffix and y.dtype.kind == "U" and y.ndim == 1
     if not named:
-        checked_numbers(y, f"y{suffix}", origin)
+        checked_numbers(_without_gaps(y), f"y{suffix}", origin)
     if len(y) != len(x):
         raise ValueError(
             f"y{suffix} in {origin} needs a row for each of the {len(x)} rows of x{suffix}."
@@ -110,7 +126,7 @@ def _checked_pair(
     if labelled and not named and (y.size != len(x) or (y % 1).any() or y.min() < 0):
         raise ValueError(
             f"y{suffix} in {origin} must be one class number (0, 1, 2, …) per row. For other "
-            "targets, set likelihood to gaussian, heteroscedastic or bernoulli."
+            "targets, set likelihood to gaussian, heteroscedastic, poisson or bernoulli."
         )
     return x[:, None] if x.ndim == 1 else x, y.ravel() if labelled else y.reshape(len(y), -1)
 

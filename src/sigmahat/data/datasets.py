@@ -39,6 +39,14 @@ def is_more_than_arrays(data: Any) -> bool:
     return not isinstance(_rows_and_collation(data)[0], IterableDataset)
 
 
+def sampler_weights(data: Any) -> Array | None:
+    """How often a loader draws each row, if not equally often."""
+    from torch.utils.data import WeightedRandomSampler
+
+    sampler = getattr(data, "sampler", None)
+    return sampler.weights.numpy() if isinstance(sampler, WeightedRandomSampler) else None
+
+
 def is_augmented(data: Any, source: str) -> bool:
     from torch.utils.data import Subset
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from sigmahat.core.storage import Array
 from sigmahat.data.arrays import split_arrays
-from sigmahat.data.datasets import is_augmented, is_more_than_arrays, read_pair
+from sigmahat.data.datasets import is_augmented, is_more_than_arrays, read_pair, sampler_weights
 from sigmahat.data.settings import Settings
 from sigmahat.data.sources import source_path
 from sigmahat.data.splits import Splits
@@ -64,6 +64,7 @@ class Returned:
             as_published=augmented or bool(held_out),
             divisor=None if indices and not settings.standardise else 1,
             with_places=is_more_than_arrays(self.train) and not settings.standardise,
+            weights=sampler_weights(self.train),
         )
         return replace(_calibrating_on(splits, held_out), notes=[*splits.notes, *notes])
 
@@ -129,4 +130,6 @@ def _calibrating_on(splits: Splits, count: int) -> Splits:
     if not count:
         return splits
     (x_held, x), (y_held, y) = (np.split(a, [count]) for a in (splits.x_test, splits.y_test))
+    if splits.weights is not None:
+        splits = replace(splits, weights=np.concatenate([splits.weights, np.ones(count)]))
     return replace(splits, x_calibration=x_held, y_calibration=y_held, x_test=x, y_test=y)

@@ -1,5 +1,7 @@
 """Deal rows out to the training, calibration and test sets."""
 
+import math
+
 import numpy as np
 
 from sigmahat.core.storage import Array
@@ -8,6 +10,7 @@ from sigmahat.data.settings import Settings
 TEST_SHARE, MOST_TEST_ROWS = 0.2, 10_000
 CALIBRATION_SHARE, MOST_CALIBRATION_ROWS = 0.15, 5_000
 CONFORMAL_ROWS = 19  # the fewest that can vouch for a 95% interval
+_FEWEST_BLOCKS = 20  # with fewer, an error bar is itself uncertain by more than a sixth
 
 
 def partition(
@@ -52,6 +55,16 @@ def partition(
     tested = np.arange(free, rows) if given_test else tested
     sets = {"train": train, "calibration": held_out, "test": tested}
     return sets if as_published else {k: generator.permutation(v) for k, v in sets.items()}
+
+
+def time_blocks(times: Array, training_rows: int, length: int | None) -> Array:
+    """Number runs of `length` consecutive times. By default the first `training_rows` make as many
+    blocks as each has times, which lets both grow with the data, but at least `_FEWEST_BLOCKS`."""
+    ranks = np.unique(times, return_inverse=True)[1]
+    count = int(ranks[:training_rows].max()) + 1
+    if length:
+        return ranks // length
+    return ranks * min(count, max(_FEWEST_BLOCKS, math.isqrt(count))) // count
 
 
 def _test_rows(rows: int, share: float | None) -> int:

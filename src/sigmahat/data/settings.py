@@ -1,6 +1,6 @@
 """How a data source is read and split. The config's `data` section describes each setting."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 
@@ -24,5 +24,8 @@ class Settings:
     test: str | None = None
     group: str | None = None
     time: str | None = None
+    block: int | None = None
+    weight: str | None = None
+    class_weight: str | Mapping[str, float] | None = None
     test_share: float | None = None
     calibration_share: float | None = None

@@ -30,6 +30,9 @@ class Splits:
     """What reading left out or changed."""
     places: Array | None = None
     """Of the training rows in a user's Dataset, if their own training is to read them there."""
+    groups: Array | None = None
+    weights: Array | None = None
+    """Of the training rows, and then of the calibration rows. A group is resampled whole."""
 
     @classmethod
     def of(
@@ -60,9 +63,10 @@ class Splits:
 
     def training_on(self, kept: Array) -> "Splits":
         """With some of the training rows."""
-        names = ("x_train", "y_train", "places")
-        parts = {name: getattr(self, name) for name in names}
-        return replace(self, **{k: v[kept] for k, v in parts.items() if v is not None})
+        both = np.concatenate([kept, np.ones(len(self.y_calibration), bool)])
+        masks = {"x_train": kept, "y_train": kept, "places": kept, "groups": both, "weights": both}
+        parts = {k: v[masks[k]] for k, v in vars(self).items() if k in masks and v is not None}
+        return replace(self, **parts)
 
     @property
     def classes(self) -> int:

@@ -24,6 +24,7 @@ from sigmahat.data.tables.units import DURATION
 from sigmahat.data.tables.values import Values
 
 _MOST_NUMBERED_CLASSES = 20
+_LARGEST_MEAN_COUNT = 20
 _CLASS_WORDS = {
     "class",
     "label",
@@ -76,7 +77,7 @@ class Survey:
             task = "yes or no for each target" if self.likelihood == "bernoulli" else "regression"
             lines.append(f"Task: {task} ({self.likelihood})")
             own = encoder.in_own_units(targets).T
-            figures = (f"mean {_figure(y.mean())}, deviation {y.std():.4g}" for y in own)
+            figures = (f"mean {_figure(np.nanmean(y))}, deviation {np.nanstd(y):.4g}" for y in own)
             rows = list(zip(encoder.target_names, figures, strict=True))
         return "\n".join([*lines, *_listed(rows), *self.hints])
 
@@ -110,18 +111,37 @@ def _task_of(table: Table, settings: Settings) -> tuple[str, list[str]]:
     """The likelihood, and a hint where a few whole numbers could be classes or a count."""
     targets = likely_targets(table, settings)
     likelihood = _likelihood_of(targets)
-    if likelihood != "categorical" or targets.dtype.kind != "f":
+    if likelihood == "bernoulli" or targets.dtype.kind != "f":
         return likelihood, []
-    name = table.require(settings.target[0])
+    names = list(dict.fromkeys(map(table.require, settings.target)))
+    if likelihood != "categorical":
+        if len(names) != targets.shape[1] or not all(map(_are_small_counts, names, targets.T)):
+            return likelihood, []
+        hint = "read as counts. For a quantity, start again with --likelihood heteroscedastic."
+        return "poisson", [f"The values of {', '.join(names)} are {hint}"]
+    name = names[0]
     rows = np.unique(targets[np.isfinite(targets)], return_counts=True)[1]
     if len(rows) == 2:
         return likelihood, []
     words = set(name_words(name))
     if not words & _CLASS_WORDS and (words & _COUNT_WORDS or _thin_out(rows)):
         hint = "is read as a count. For classes, start again with --likelihood categorical."
-        return "heteroscedastic", [f"{name} {hint}"]
-    hint = "is read as classes. For a count, start again with --likelihood heteroscedastic."
+        kind = "poisson" if _are_small_counts(name, targets[:, 0]) else "heteroscedastic"
+        return kind, [f"{name} {hint}"]
+    hint = "is read as classes. For a count, start again with --likelihood poisson."
     return likelihood, [f"{name} {hint}"]
+
+
+def _are_small_counts(name: str, values: Array) -> bool:
+    """Large counts are as good as normal, and a network had better learn their spread. Values that
+    vary less than a Poisson's, as ratings do, would get intervals that are too wide."""
+    values = values[np.isfinite(values)]
+    if not len(values) or values.min() < 0 or (values % 1).any():
+        return False
+    if values.mean() > _LARGEST_MEAN_COUNT or values.var() < 0.7 * values.mean():
+        return False
+    is_named = bool(_COUNT_WORDS & set(name_words(name)))
+    return is_named or (values.min() == 0 and _thin_out(np.unique(values, return_counts=True)[1]))
 
 
 def _thin_out(rows: Array) -> bool:

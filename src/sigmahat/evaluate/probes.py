@@ -29,5 +29,7 @@ def extremes(p: Prediction, examples: Examples) -> dict[str, Tensor]:
     order, count = p.score.argsort(stable=True), min(EXTREMES, (len(inputs) + 1) // 2)
     rows = torch.cat([order[:count], order[-count:].flip(0)])
     guesses = p.mean.argmax(1) if targets.ndim == 1 else p.mean[:, 0].round()
-    classes = {"labels": targets.view(len(targets), -1)[:, 0].long(), "guesses": guesses.long()}
+    labels = targets.view(len(targets), -1)[:, 0]
+    labels = labels.where(labels.isfinite(), guesses)  # a missing one contradicts no guess
+    classes = {"labels": labels.long(), "guesses": guesses.long()}
     return {k: v[rows] for k, v in {"inputs": inputs, **classes, "scores": p.score}.items()}

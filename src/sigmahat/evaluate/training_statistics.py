@@ -45,4 +45,4 @@ def _score(likelihood: Likelihood, outputs: Tensor, targets: Tensor, units: Arra
         errors = (likelihood.mean(outputs) - targets).numpy() * units
         return float(np.sqrt(np.nanmean(np.square(errors))))
     right = outputs.argmax(1) == targets if targets.ndim == 1 else (outputs > 0) == (targets > 0.5)
-    return float(right.double().mean())
+    return float(right[targets.isfinite()].double().mean())

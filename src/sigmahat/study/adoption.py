@@ -57,7 +57,8 @@ def _same_data(pack: SavedPack, data: Path) -> bool:
     if not earlier.exists():
         return True
     then, now = storage.read(earlier).arrays, storage.read(data).arrays
-    return all(np.array_equal(then[name], now[name]) for name in ("x_train", "y_train"))
+    names = ("x_train", "y_train")
+    return all(np.array_equal(then[name], now[name], equal_nan=True) for name in names)
 
 
 def _if_unchanged(

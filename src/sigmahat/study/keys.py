@@ -25,6 +25,7 @@ from sigmahat.study.splits import Split
 from sigmahat.study.tracking import local_store
 
 THE_DATA, THE_SETTINGS, OUR_CODE = "the data", "the training settings", "sigmahat's code"
+THE_RESAMPLING = "the resampling"  # which before 0.6.0 was by row in every study
 # An ensemble imports the Delta method only for networks that were trained elsewhere.
 _WITHOUT_DELTA = ("ensemble/wrapped_noise.py", "study/method.py")
 
@@ -80,17 +81,25 @@ def provenance(split: Split, population: Population | None) -> dict[str, str]:
     files = [_file("train" if population else "tune"), *_source_files(study.model.source)]
     if own.train:
         files.append(Path(inspect.getfile(own.train)))
-    loops = {}
+    further = {THE_RESAMPLING: "by group"} if _heeds_groups(study, own) else {}
     if loop := study.training.loop:
         files += user_files(loop[0])
-        loops["the training loop"] = digest(users_code_key(loop[0]))
+        further["the training loop"] = digest(users_code_key(loop[0]))
     readers = [f"data/{reader}" for reader in READERS.values()]  # the one in use is added below
     code = code_key(files, [*readers, *(() if study.model.weights else _WITHOUT_DELTA)])
-    return loops | {
+    return further | {
         "the model": digest(_model(study)),
         THE_SETTINGS: training_digest(split, own),
         OUR_CODE: digest(code, _reader_code(study)),
     }
+
+
+def _heeds_groups(study: Study, population: Population) -> bool:
+    """Whether its networks are resampled, or something of them is cross-validated, by group."""
+    if not (study.data.group or study.data.time):
+        return False
+    chooses = population.own_recipe or study.training.l2 == "auto" or study.likelihood == "gaussian"
+    return population.is_reference or chooses
 
 
 def training_digest(split: Split, population: Population) -> str:

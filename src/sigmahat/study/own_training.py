@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader
 
 from sigmahat.data.functions import call_function
 from sigmahat.data.user_modules import load_function
@@ -22,7 +22,7 @@ def own_training(
     problem: LearningProblem, pack: Path, on_member: Callable[[], None]
 ) -> tuple[Any, dict[str, Any]]:
     """The data and the keywords. A loop calls `on_member` for each network that it trains."""
-    training, data = problem.study.training, _training_data(problem)
+    training, (data, weights) = problem.study.training, _training_data(problem)
     if training.loop:
         loop = load_function(*training.loop)
 
@@ -31,32 +31,37 @@ def own_training(
             on_member()
             return loop(model, dataset)
 
-        return data, {"train": counted, "on_progress": None}
+        return data, weights | {"train": counted, "on_progress": None}
     options = dict(training.trainer or {})
     if options.get("logger", True):
         options["logger"] = file_logger(lightning_package(problem.make_model) or "", pack)
     batches = {name: getattr(training, name) for name in ("batch_size", "shuffle")}
     if not (isinstance(data, DataLoader) or hasattr(data, "train_dataloader")):
-        return data, {"trainer": options, **batches}
+        return data, weights | {"trainer": options, **batches}
     if any(value != getattr(Recipe, name) for name, value in batches.items()):
         raise ValueError(
             f"The DataLoader from {problem.study.data.source} decides batch_size and shuffle. Set "
             "them there, and remove them from training."
         )
-    return data, {"trainer": options}
+    return data, weights | {"trainer": options}
 
 
-def _training_data(problem: LearningProblem) -> Any:
-    """The user's own Dataset, loader or data module over the study's training rows, if any."""
+def _training_data(problem: LearningProblem) -> tuple[Any, dict[str, Any]]:
+    """The user's own Dataset, loader or data module over the study's training rows, if there is
+    one, and the keywords for any weights that it does not carry."""
     if (places := problem.data.places) is None:
-        return problem.train
+        return problem.train, {}
     returned = call_function(problem.study.data.source, problem.study.seed)
-    if not isinstance(returned.train, DataLoader):
-        return Subset(returned.train, places.tolist())
-    loader = OwnData(returned.train).resampled_loader(torch.tensor(places), problem.make_model())
+    own, rows, network = OwnData(returned.train), torch.tensor(places), problem.make_model()
+    if own.loader is None or problem.study.training.loop:
+        return own.dataset(rows, network), {"sample_weight": problem.train.weights}
+    loader, by_class = own.resampled_loader(rows, network), problem.study.data.class_weight
+    weights: dict[str, Any] = {"class_weight": by_class}
+    if isinstance(by_class, dict):  # the classes of a function's data are named by their numbers
+        weights["class_weight"] = {int(name): weight for name, weight in by_class.items()}
     if returned.datamodule is None:
-        return loader
+        return loader, weights
     module = copy.copy(returned.datamodule)  # which is set up, and must not split its rows anew
     vars(module).update(dict.fromkeys(("prepare_data", "setup"), lambda *_, **__: None))
     vars(module)["train_dataloader"] = lambda: loader
-    return module
+    return module, weights

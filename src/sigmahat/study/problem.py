@@ -11,9 +11,10 @@ import torch
 from torch import nn
 
 from sigmahat.core import storage
-from sigmahat.core.examples import Examples
+from sigmahat.core.examples import Examples, joined
 from sigmahat.core.likelihoods import Likelihood, make_likelihood
 from sigmahat.core.prediction import Prediction
+from sigmahat.core.weighting import Weighting
 from sigmahat.data.splits import Splits
 from sigmahat.ensemble.ensemble import Ensemble
 from sigmahat.ensemble.fitting import lightning_package
@@ -35,7 +36,12 @@ class LearningProblem:
 
     @cached_property
     def train(self) -> Examples:
-        return self._examples("train")
+        return self._marked(self._examples("train"))
+
+    @property
+    def train_and_calibration(self) -> Examples:
+        parts = self.train, self.calibration
+        return self._marked(Examples(*joined([(part.inputs, part.targets) for part in parts])))
 
     @cached_property
     def calibration(self) -> Examples:
@@ -48,6 +54,24 @@ class LearningProblem:
     def _examples(self, part: str) -> Examples:
         inputs, targets = map(torch.from_numpy, self.data.scaled(part))
         return Examples(inputs, targets)
+
+    def _marked(self, examples: Examples) -> Examples:
+        """With their weights and groups, which every method then heeds."""
+        weights, groups = (
+            None if each is None else each[: len(examples)]
+            for each in (self.data.weights, self.data.groups)
+        )
+        marked = Weighting.of(sample_weight=weights, groups=groups).marked(examples)
+        assert isinstance(marked, Examples)
+        return marked
+
+    @property
+    def can_calibrate(self) -> bool:
+        """Whether enough rows are held out that have each of the targets."""
+        from sigmahat.evaluate.calibration import rows_needed
+
+        known = self.calibration.targets.isfinite().sum(0)
+        return int(known.min()) >= rows_needed(self.study.quality.level)
 
     @property
     def likelihood(self) -> Likelihood:
@@ -100,7 +124,7 @@ class LearningProblem:
     def statistics(self, ensemble: Ensemble, position: int) -> dict[str, float]:
         network, rows = (
             ensemble.networks[position],
-            ensemble.members[position].rows(len(self.train)),
+            ensemble.members[position].rows(len(self.train), self.train.groups),
         )
         l2 = ensemble.recipe.l2 if isinstance(ensemble.recipe, Recipe) else self.l2
         units = self.data.encoder.target_scale

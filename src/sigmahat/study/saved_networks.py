@@ -11,6 +11,7 @@ from sigmahat.study.hardware import usual_pack_size
 from sigmahat.study.keys import (
     OUR_CODE,
     THE_DATA,
+    THE_RESAMPLING,
     THE_SETTINGS,
     data_digest,
     provenance,
@@ -71,7 +72,7 @@ def _recorded_origin(header: dict[str, Any], split: Split, population: str) -> d
     try:
         then = splits_of(Study.model_validate(header["study"]))[split.name]
         if not recorded:  # before 0.5.0 only the settings were, so the files count as unchanged
-            return _origin(then, then.populations[population]) | {OUR_CODE: ""}
+            return _origin(then, then.populations[population]) | {OUR_CODE: "", THE_RESAMPLING: ""}
         settings = training_digest(then, then.populations[population])
     except (ValueError, OSError, KeyError):  # they named files or methods that are gone
         return recorded

@@ -35,6 +35,8 @@ def assign_roles(
                 raise ValueError(f"The column {name!r} is listed under two settings. Keep one.")
     if settings.group:  # new groups are what the predictor will meet, so it is no input
         stated.setdefault(table.require(settings.group), "identifier")
+    if settings.weight:  # new rows have none
+        stated.setdefault(table.require(settings.weight), "dropped")
     others = [name for name in table.cells if name not in targets]
     kept = [
         name

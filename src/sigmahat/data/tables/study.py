@@ -10,7 +10,7 @@ import pandas as pd
 from sigmahat.core.storage import Array
 from sigmahat.data.encoder import Column, Encoder
 from sigmahat.data.limits import require_room
-from sigmahat.data.partition import partition
+from sigmahat.data.partition import partition, time_blocks
 from sigmahat.data.settings import Settings
 from sigmahat.data.splits import Splits
 from sigmahat.data.tables.features import feature_matrix, fit_features
@@ -20,6 +20,7 @@ from sigmahat.data.tables.table import ONE_CELL, CellError, Table
 from sigmahat.data.tables.targets import encode_targets, read_target
 from sigmahat.data.tables.values import EDITION, Values
 
+_FEW_GROUPS = 20
 _SUMMARY = r"(grand )?totals?:?|sum:?|mean:?|average:?"
 
 
@@ -35,6 +36,8 @@ class Contents:
     notes: list[str]
     groups: Array | None
     times: Array | None
+    weights: Array | None
+    block: int | None
 
     def partition(self, settings: Settings, seed: int) -> dict[str, Array]:
         return partition(
@@ -59,7 +62,26 @@ class Contents:
             rows,
             encoder,
         )
-        return replace(splits, notes=self.notes)
+        fitted = np.concatenate([rows["train"], rows["calibration"]])
+        groups, notes = self._resampled_together(fitted, len(rows["train"]))
+        weights = None if self.weights is None else self.weights[fitted]
+        return replace(splits, notes=[*self.notes, *notes], groups=groups, weights=weights)
+
+    def _resampled_together(self, rows: Array, training: int) -> tuple[Array | None, list[str]]:
+        """The groups of these rows, of which the first are for `training`, and a note on them."""
+        if self.times is not None:
+            groups, kind = time_blocks(self.times[rows], training, self.block), "blocks of time"
+        elif self.groups is not None:
+            groups, kind = self.groups[rows], "groups"
+        else:
+            return None, []
+        if (count := len(np.unique(groups[:training]))) < 2:
+            raise ValueError(
+                f"The training rows are resampled by {kind}, and are all in one. Bring more, or "
+                f"lower {'data.block' if self.block else 'data.test_share'}."
+            )
+        rough = " With so few, the error bars are rough." * (count < _FEW_GROUPS)
+        return groups, [f"The training rows are resampled as {count:,} {kind}.{rough}"]
 
 
 def open_table(path: Path, settings: Settings) -> Table:
@@ -106,15 +128,18 @@ def read_contents(table: Table, likelihood: str, settings: Settings) -> Contents
             except CellError as fault:
                 read[name] = each.cells[found]
                 faults.append(fault)
-        known = (target := pd.DataFrame(read)).notna().all(axis=1)
+        known = (target := pd.DataFrame(read)).notna().any(axis=1)
         _note(notes, each, "without a target", target.index[~known].tolist())
         if not known.any():
             raise ValueError(f"{each.origin} has no row with a value for {', '.join(names)}.")
+        if partial := target.index[known & target.isna().any(axis=1)].tolist():
+            notes.append(f"Kept {_counted(each, 'row', 'with only some of the targets', partial)}")
         each = replace(each, cells=each.cells[known])
         if not frames:
             columns = assign_roles(each, names, settings, values)
             groups = _groups(each, settings.group, values) if settings.group else None
             times = _times(each, settings.time, values) if settings.time else None
+            weights = _weights(each, settings.weight, values) if settings.weight else None
         inputs = {each.require(column.name): column for column in columns if column.is_input}
         frames.append(values.read_inputs(each, inputs, faults))
         if errors := values.errors(each, list(inputs)):
@@ -134,7 +159,8 @@ def read_contents(table: Table, likelihood: str, settings: Settings) -> Contents
         reading={"missing": list(settings.missing), "dates": order, "edition": EDITION},
     )
     rows = pd.concat(frames, ignore_index=True)
-    return Contents(rows, encoded, encoder, len(rows) - len(frames[0]), notes, groups, times)
+    tested = len(rows) - len(frames[0])
+    return Contents(rows, encoded, encoder, tested, notes, groups, times, weights, settings.block)
 
 
 def _without_remarks(table: Table, notes: list[str]) -> Table:
@@ -174,9 +200,16 @@ def _times(table: Table, name: str, values: Values) -> Array:
     return _complete(table, name, kind, values).to_numpy()
 
 
+def _weights(table: Table, name: str, values: Values) -> Array:
+    weights = _complete(table, name, "number", values)
+    if (weights < 0).any():
+        raise table.fault(table.require(name), weights < 0, "is negative, and so no weight.")
+    return weights.to_numpy(float)
+
+
 def _complete(table: Table, name: str, kind: str, values: Values) -> pd.Series:
     name = table.require(name)
     column = values.read(table, name, kind, values.unit(table, name) if kind == "number" else "")
     if column.isna().any():
-        raise table.fault(name, column.isna(), "is missing, and the split needs it. Fill it in.")
+        raise table.fault(name, column.isna(), "is missing, and every row needs one. Fill it in.")
     return column

@@ -25,6 +25,10 @@ def read_target(
             raise table.fault(
                 name, fractions, "is no class. For a quantity, set likelihood to heteroscedastic."
             )
+        if likelihood == "poisson" and (others := (numbers < 0) | (numbers % 1 > 0)).any():
+            raise table.fault(
+                name, others, "is no count. For a quantity, set likelihood to heteroscedastic."
+            )
         if likelihood not in FOR_CLASSES:
             return numbers
         spelled = {value: f"{value:.15g}" for value in numbers.dropna().unique()}
@@ -64,7 +68,7 @@ def encode_targets(targets: pd.DataFrame, likelihood: str) -> tuple[Array, list[
     if targets.shape[1] > 1:
         raise ValueError(
             "A categorical study has one target. For several, set likelihood to heteroscedastic "
-            "(numbers) or bernoulli (yes or no)."
+            "(numbers), poisson (counts) or bernoulli (yes or no)."
         )
     classes, names = _classes(targets.iloc[:, 0])
     if likelihood == "categorical":

@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field, NonNegativeFloat, field_validator, model_validator
 
+from sigmahat.core.choices import FOR_CLASSES, require_choice
 from sigmahat.data.backbone_files import local_folder
 from sigmahat.data.catalogue import NAMED, REGRESSION, SIMULATED
 from sigmahat.data.limits import require_room
@@ -12,7 +13,7 @@ from sigmahat.data.settings import Settings
 from sigmahat.data.sources import source_kind, source_path
 from sigmahat.study.config.sections import Names, Section
 
-_EVERYWHERE = {"source", "calibration_share", "watch"}
+_EVERYWHERE = {"source", "calibration_share", "class_weight", "watch"}
 _APPLIES_TO = {
     "images": {"test", "test_share", "image_size", "backbone"},
     "npz": {"test_share", "standardise"},
@@ -60,8 +61,23 @@ class Data(Section):
         "for tables and for an `.npz` of `x` and `y`"
     )
     test: str | None = _setting("A second table or folder of images to test on")
-    group: str | None = _setting("A column whose groups are never split between the sets")
-    time: str | None = _setting("A column to split by: the latest rows are the test set")
+    group: str | None = _setting(
+        "A column whose [groups](data.md#groups-time-and-weights) are split, resampled and "
+        "cross-validated whole"
+    )
+    time: str | None = _setting(
+        "A column to split by: the latest rows are the test set, and the others are resampled in "
+        "blocks"
+    )
+    block: int | None = _setting(
+        "How many consecutive times make a block. By default the square root of their number, or "
+        "fewer so that there are 20 blocks",
+        ge=1,
+    )
+    weight: str | None = _setting("A column that says how much each training row counts")
+    class_weight: Literal["balanced"] | dict[str, NonNegativeFloat] | None = _setting(
+        "`balanced`, or weights by the names of classes, such as `{fraud: 10}`"
+    )
     test_share: float | None = _setting("By default 0.2, up to 10,000 rows", gt=0, lt=1)
     calibration_share: float | None = _setting(
         "Rows held out to calibrate on. By default 0.15, up to 5,000 rows; none for the public "
@@ -76,12 +92,25 @@ class Data(Section):
     def _allow_bare_source(cls, value: Any) -> Any:
         return {"source": value} if isinstance(value, str) else value
 
+    @field_validator("class_weight", mode="before")
+    @classmethod
+    def _check_class_weight(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            if value is not None:
+                require_choice("class_weight", value, ["balanced"])
+            return value
+        if any(isinstance(name, bool) for name in value):
+            raise ValueError("YAML reads yes, no, true and false as booleans. Put them in quotes.")
+        return value
+
     @model_validator(mode="after")
     def _check_split(self) -> Self:
         if self.group and self.time:
             raise ValueError("Split by group or by time, not both.")
         if self.backbone and self.image_size:
             raise ValueError("A backbone scales images in its own way. Remove image_size.")
+        if self.block and not self.time:
+            raise ValueError("block is a number of times, so name their column under time.")
         if self.test and self.test_share:
             raise ValueError("Give a test set or a test_share, not both.")
         if (self.test_share or 0) + (self.calibration_share or 0) >= 1:
@@ -93,6 +122,8 @@ class Data(Section):
         return Settings(**self.model_dump(exclude={"source", "watch"}))
 
     def check_likelihood(self, likelihood: str) -> None:
+        if self.class_weight and likelihood not in FOR_CLASSES:
+            raise ValueError("data.class_weight is for classes. For numbers, use data.weight.")
         if self.source in REGRESSION:
             if likelihood not in ("gaussian", "heteroscedastic"):
                 raise ValueError(

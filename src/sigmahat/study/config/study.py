@@ -36,8 +36,8 @@ class _Common(Section):
     data: Data
     likelihood: str = Field(
         default="categorical",
-        description="`categorical` for class labels; or [`bernoulli`, `gaussian` or "
-        "`heteroscedastic`](library.md#data-and-likelihoods)",
+        description="`categorical` for class labels; or [`bernoulli`, `gaussian`, "
+        "`heteroscedastic` or `poisson`](library.md#data-and-likelihoods)",
     )
     seed: int = Field(default=0, description="Decides splits, initial weights and resamples")
     model: sections.Model = Field(default_factory=sections.Model)

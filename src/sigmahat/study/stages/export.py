@@ -5,7 +5,7 @@ from pathlib import Path
 from sigmahat.core import storage
 from sigmahat.data.backbone import FOLDER
 from sigmahat.delta.delta import Delta
-from sigmahat.evaluate.calibration import Calibrated, Calibration, rows_needed
+from sigmahat.evaluate.calibration import Calibrated, Calibration
 from sigmahat.report.summary import Summary
 from sigmahat.serving.export import export
 from sigmahat.serving.exported import Exported
@@ -34,7 +34,7 @@ def run(
     with on_a_device(job.study, data, tuned) as problem:
         predictor = method.using(fitted(method, problem, networks, record), variant)
         predictor = predictor.alone() if isinstance(predictor, Delta) else predictor
-        if len(problem.calibration) >= rows_needed(level):
+        if problem.can_calibrate:
             p, held_out = predictor.predict(problem.calibration.inputs), problem.calibration
             calibration = Calibration.fit(p, held_out.targets, predictor.likelihood, level)
             predictor = Calibrated(predictor, calibration)

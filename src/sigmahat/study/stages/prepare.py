@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from sigmahat.core import storage
+from sigmahat.data.class_weights import weighted_by_class
 from sigmahat.data.readers import read_splits
 from sigmahat.data.splits import Splits
 from sigmahat.study.job import Job
@@ -23,6 +24,8 @@ def run(job: Job, data: Path, features: Path | None = None) -> None:
     elif not split.repeat:
         for note in splits.notes:
             job.tell(note)
+    if settings.class_weight:
+        splits = weighted_by_class(splits, settings.class_weight)
     stored = splits.stored()
     job.write(data, stored.header | header | {"digest": data_digest(job.split)}, stored.arrays)
 

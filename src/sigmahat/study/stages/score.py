@@ -10,7 +10,7 @@ import torch
 from sigmahat.core import storage
 from sigmahat.core.prediction import Prediction
 from sigmahat.data.splits import Splits
-from sigmahat.evaluate.calibration import Calibration, rows_needed
+from sigmahat.evaluate.calibration import Calibration
 from sigmahat.evaluate.metrics import unfamiliarity
 from sigmahat.study.job import Job
 from sigmahat.study.problem import LearningProblem
@@ -49,7 +49,7 @@ def _prediction(own: storage.Stored, rows: str, some: Any = slice(None)) -> Pred
 
 def _calibration(own: storage.Stored, problem: LearningProblem) -> Calibration | None:
     held_out, level = problem.calibration, problem.study.quality.level
-    if len(held_out) < rows_needed(level):
+    if not problem.can_calibrate:
         return None
     p = _prediction(own, "calibration")
     return Calibration.fit(p, held_out.targets, problem.likelihood, level)

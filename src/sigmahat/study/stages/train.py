@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 import sigmahat.ensemble.trainer  # noqa: F401 (Lightning loads before the job is forked and timed)
 from sigmahat.core import storage
@@ -48,9 +47,7 @@ def run(job: Job, data: Path, tuned: Path | None, statistics: Path) -> None:
 def _training_rows(job: Job, problem: LearningProblem) -> Examples:
     """In a benchmark, networks with their own recipe are not calibrated, and get all rows."""
     if job.population.own_recipe and job.study.is_benchmark:
-        parts = vars(problem.train).values(), vars(problem.calibration).values()
-        inputs, targets = map(torch.cat, zip(*parts, strict=True))
-        return Examples(inputs, targets)
+        return problem.train_and_calibration
     return problem.train
 
 
