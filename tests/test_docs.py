@@ -17,6 +17,12 @@ def test_the_page_on_own_training_runs(tmp_path, monkeypatch):
     assert len(run_page("own-training.md")["looped"]) == 5
 
 
+def test_the_page_on_batches_runs():
+    scope = run_page("batches.md")
+    assert scope["p"].epistemic_std.shape == (3, 2, 12, 16)
+    assert scope["intervals"].lower.min() >= 0
+
+
 def test_the_library_page_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     scope = run_page("library.md")

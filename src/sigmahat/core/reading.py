@@ -30,7 +30,7 @@ from sigmahat.core.spool import Spool, Wanted
 from sigmahat.core.streams import Source, Stream
 
 TARGET_KEYS = ("labels", "label")
-_ENOUGH_ROWS, _MOST_DRAWS = 2**14, 32  # of augmented data
+_ENOUGH_ROWS, _MOST_DRAWS = 2**15, 8  # of augmented data, whose draws come in pairs
 
 
 def room_for_data(memory_gb: float | None) -> int:
@@ -80,7 +80,7 @@ def _loaded(loader: OrderedLoader, room: int, many_draws: bool) -> Batches:
     augmented, draws = loader.is_augmented, 1
     in_place = augmented or loader.keep_rows_in_place()
     if augmented and many_draws:
-        draws = min(max(2, _ENOUGH_ROWS // len(loader.keys or loader.plan)), _MOST_DRAWS)
+        draws = min(2 * max(1, _ENOUGH_ROWS // 2 // len(loader.keys or loader.plan)), _MOST_DRAWS)
     spool: Spool | None = Spool(room)
     sizes, row_bytes, target_shapes, count = [], [], set(), 0
     with progress_bar("Reading", draws * len(loader.plan) or None, "batches") as bar:

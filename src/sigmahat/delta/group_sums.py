@@ -20,22 +20,25 @@ def group_sums(
     problem: Problem, chosen: Tensor, most: int, terms: Callable[[BatchLoss], Tensor]
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """For up to `most` of the chosen groups at a time, the sums of their examples' gradients
-    [groups, P] and of their `terms` [groups, ...]."""
-    derivatives, groups, room = problem.derivatives, problem.examples.groups, problem.chunk_bytes
-    assert groups is not None
-    dense_bytes, groups = 2 * derivatives.size * derivatives.dtype.itemsize, groups.cpu()
+    [1, groups, P] and of their `terms` [groups, ...]. Augmented examples have a second sum of
+    gradients, with every other draw negated, which leaves just what is chance in the first."""
+    derivatives, data, room = problem.derivatives, problem.examples, problem.chunk_bytes
+    assert data.groups is not None
+    dense_bytes, groups = 4 * derivatives.size * derivatives.dtype.itemsize, data.groups.cpu()
     size = derivatives.chunks(1, dense_bytes, room // 2)[0]
     for some in chosen.split(max(1, min(most, room // 2 // dense_bytes))):
         distinct, asked = some.unique(return_inverse=True)
         rows = torch.isin(groups, distinct).nonzero()[:, 0]
         homes = torch.searchsorted(distinct, groups[rows]).to(derivatives.device)
+        signs = 1 - 2 * (rows * data.draws // len(data) % 2).to(derivatives.device)
         sums: list[Tensor] = []
         for span, loss, pullback in problem.losses(size, rows):
-            parts = pullback(loss.gradient[None]).dense()[0], terms(loss)
+            own = pullback(loss.gradient[None]).dense()[0]
+            parts = [terms(loss), own, *([own * signs[span, None]] if data.draws > 1 else [])]
             sums = sums or [part.new_zeros(len(distinct), *part.shape[1:]) for part in parts]
             for total, part in zip(sums, parts, strict=True):
                 total.index_add_(0, homes[span], part)
-        yield sums[0][asked], sums[1][asked]
+        yield torch.stack(sums[1:])[:, asked], sums[0][asked]
 
 
 class GroupSurvey(Survey):
@@ -60,5 +63,5 @@ class GroupSurvey(Survey):
         for sums, counts in group_sums(
             self.problem, all_groups(self.problem)[chosen], most, shares
         ):
-            sums -= counts.to(sums) * self.mean_row.to(sums)
-            yield Rows([Dense(sums[None] / self.problem.count**0.5)])
+            centred = sums[:1] - counts.to(sums) * self.mean_row.to(sums)
+            yield Rows([Dense(centred / self.problem.count**0.5)])

@@ -30,6 +30,7 @@ _NOISE_FLOOR = 2.0  # times the mean leverage and the typical variance
 _SEED_GAIN, _SEED_POWER = 1.25, 2 / 3
 _SEED_FITTED = 0.85  # times the mean leverage: the share of the seed's effect that V′ holds
 _LEAST_SEED = 0.4  # times V over the GGN, so that σ grows away from the data
+_LEAST_OWN_PULL = 0.05  # the share of V′ that is left after the chance of augmentation
 _WELL_DETERMINED = 16  # the power of μ/(μ + λ) that picks out eigenvalues far above λ
 
 
@@ -73,6 +74,9 @@ class _Examples(NamedTuple):
     """[n]: the squared length of the rest."""
     unfitted: Tensor
     """1 − h"""
+    moved: Tensor
+    """[n, 1]: the row's squared effect on the training outputs. With augmentation, a second
+    column has the part of that which is the chance of these draws."""
     noise: Tensor
     """From `_noise_sums`."""
 
@@ -92,6 +96,7 @@ def measure_influence(problem: Problem, model: LinearModel, drawn: Tensor) -> In
             "curvature outside": chunk.outside,
             "scatter": (chunk.inside.square().sum(1) + chunk.outside) * chunk.residual.square(),
             "leverage": (1 - chunk.unfitted) * chunk.noise[:, 2].any(1),
+            "moved": chunk.moved * pull[:, None].square(),
             **_noise_terms(chunk),
         }
         for name, values in terms.items():
@@ -110,6 +115,8 @@ def measure_influence(problem: Problem, model: LinearModel, drawn: Tensor) -> In
     elif isinstance(problem.likelihood, Heteroscedastic):  # whose variances are fitted too
         factors, floors = factors / (1 - leverage), _NOISE_FLOOR * leverage * noise
         factors, floors = factors.nan_to_num(1), floors.nan_to_num(0)  # a target that no row has
+    if problem.examples.draws > 1:  # training has averaged over far more draws than these
+        correction *= max(_LEAST_OWN_PULL, 1 - float(sums["moved"][1] / sums["moved"][0]))
     unseen = (spectrum.trace or 0.0) - float(spectrum.values.sum())  # holds the other rows too
     least_seed = _LEAST_SEED * (1 - leverage) ** 2 * float(means["scatter"]) / (spectrum.trace or 1)
     return Influence(
@@ -127,18 +134,20 @@ def measure_influence(problem: Problem, model: LinearModel, drawn: Tensor) -> In
 def _chunks(problem: Problem, model: LinearModel, l2: float) -> Iterator[_Examples]:
     vectors, step = model.spectrum.vectors, model.in_weights(model.step(l2))[:, None]
     size = problem.derivatives.chunks(1, 64 * vectors.shape[1], problem.chunk_bytes)[0]
+    exposure = (model.values / (model.values + l2) ** 2).to(vectors.device)
     grouped, count = problem.examples.groups is not None, problem.count
     total = len(all_groups(problem)) if grouped else len(problem.examples)
     with progress_bar("Leverages", total, "groups" if grouped else "examples") as bar:
         for rows, scale, residual, noise in (_of_groups if grouped else _of_examples)(
             problem, size
         ):
-            inside = rows.times(vectors)[0].double() * scale[:, None]
-            norms = rows.squared_norms(vectors.dtype)[0] * scale.square()
-            outside = model.spectrum.remainder(norms, inside.square())
-            unfitted = _unfitted_share(model, l2, inside.square() / count, outside / count)
+            inside = rows.times(vectors).double() * scale[:, None]
+            norms = rows.squared_norms(vectors.dtype) * scale.square()
+            outside = model.spectrum.remainder(norms, squares := inside.square())
+            unfitted = _unfitted_share(model, l2, squares[0] / count, outside[0] / count)
+            moved = (squares @ exposure[:-1] + outside * exposure[-1]).T
             residual = residual + rows.times(step)[0, :, 0] * scale
-            yield _Examples(residual, inside, outside, unfitted, noise)
+            yield _Examples(residual, inside[0], outside[0], unfitted, moved, noise)
             bar.update(len(scale))
 
 
@@ -155,7 +164,7 @@ def _of_groups(problem: Problem, size: int) -> Iterator[tuple[Rows, Tensor, Tens
     """A group is one example, with all the outputs of its rows."""
     for gradients, sums in group_sums(problem, all_groups(problem), size, _noise_sums):
         residual = sums[:, 0, 0].sqrt()
-        yield Rows([Dense(gradients[None])]), residual.reciprocal().nan_to_num(0, 0), residual, sums
+        yield Rows([Dense(gradients)]), residual.reciprocal().nan_to_num(0, 0), residual, sums
 
 
 def _noise_sums(loss: BatchLoss) -> Tensor:
