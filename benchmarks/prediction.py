@@ -16,6 +16,7 @@ CASES = {
     "regression": (partial(mlp, (8,), 2, 50), (8,), "heteroscedastic", 100, (1, 100, 10_000)),
     "digits": (partial(mlp, (64,), 10), (64,), "categorical", 100, (1, 100, 10_000)),
     "five": (partial(mlp, (64,), 10), (64,), "categorical", 5, (1, 100, 10_000)),
+    "ten": (partial(mlp, (64,), 10), (64,), "categorical", 10, (1, 100)),
     "wide": (partial(mlp, (100,), 10, (1000, 899)), (100,), "categorical", 5, (1, 2000)),
     "lenet": (
         partial(workloads.textbook_lenet, (1, 28, 28)),
@@ -40,7 +41,7 @@ def loop(networks, inputs, likelihood, batch_size):
 
 
 def milliseconds(work):
-    repeats = min(50, 1 + int(0.5 / timed(work)[0]))
+    repeats = min(200, 1 + int(0.5 / timed(work)[0]))
     return 1000 * median(timed(work)[0] for _ in range(repeats))
 
 

@@ -11,6 +11,7 @@ from torch import nn
 import sigmahat as sh
 from sigmahat.core.network import call
 from sigmahat.ensemble.outputs import output_blocks
+from sigmahat.ensemble.plain_layers import plain_outputs
 
 
 def wrapped(make, count=4):
@@ -65,6 +66,23 @@ def test_changes_between_calls_are_seen():
     ensemble.networks[1] = mlp(hidden=9).double()
     assert_like_a_loop(ensemble, x)
     assert_like_a_loop(copy.deepcopy(ensemble), x)
+
+
+@pytest.mark.parametrize("change", ["none", "hook", "training", "float32"])
+def test_plain_layers_skip_the_modules_only_where_that_changes_nothing(change):
+    def make():
+        layers = nn.ReLU(inplace=True), nn.Conv2d(1, 2, 2), nn.BatchNorm2d(2), nn.MaxPool2d(2)
+        return nn.Sequential(*layers, nn.Flatten(), nn.Dropout(), mlp(inputs=2))
+
+    ensemble, x = wrapped(make), torch.randn(3, 1, 3, 3).double()
+    if change == "hook":
+        ensemble.networks[1][1].register_forward_hook(lambda _, __, outputs: 2 * outputs)
+    ensemble.networks[1].train(change == "training")
+    given = x.float() if change == "float32" else x.clone()
+    assert (plain_outputs(ensemble.networks, given) is None) == (change != "none")
+    assert given.equal(x.to(given))
+    ensemble.networks[1].eval()
+    assert_like_a_loop(ensemble, x)
 
 
 def test_threads_may_share_an_ensemble():

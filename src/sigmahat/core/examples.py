@@ -23,7 +23,8 @@ DIFFERENT_SHAPES = (
 
 def map_inputs(function: Callable[..., Any], *inputs: Any) -> Any:
     """Apply `function` to each tensor, or to matching tensors of several inputs."""
-    first = inputs[0]
+    if isinstance(first := inputs[0], Tensor):  # the usual case, and the other checks are slow
+        return function(*inputs)
     if isinstance(first, Mapping):
         return {key: map_inputs(function, *(each[key] for each in inputs)) for key in first}
     if isinstance(first, tuple | list):
@@ -39,7 +40,7 @@ def tensors_in(inputs: Inputs) -> list[Tensor]:
 
 
 def row_count(inputs: Inputs) -> int:
-    return len(tensors_in(inputs)[0])
+    return (inputs if isinstance(inputs, Tensor) else tensors_in(inputs)[0]).shape[0]
 
 
 def take_rows(inputs: Inputs, rows: Tensor | slice) -> Inputs:

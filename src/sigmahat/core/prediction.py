@@ -40,9 +40,9 @@ class Prediction:
     def joined(cls, parts: Iterable[Self]) -> Self:
         """One after another. Where some have fewer tokens or pixels, zeros make up for them."""
         first, *others = parts
-        found = (
-            name for name, value in vars(first).items() if others and isinstance(value, Tensor)
-        )
+        if not others:
+            return first
+        found = (name for name, value in vars(first).items() if isinstance(value, Tensor))
         return replace(first, **{k: _padded([vars(p)[k] for p in (first, *others)]) for k in found})
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> Self:

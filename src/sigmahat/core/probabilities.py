@@ -25,5 +25,6 @@ def saturated_std(slope: Tensor, odds_std: Tensor) -> Tensor:
 
 def label_noise(mean: Tensor, epistemic_std: Tensor) -> Tensor:
     """The aleatoric part: what the epistemic part leaves of a label's variance, p(1 − p)."""
-    variance = mean.double() * (1 - mean.double()) - epistemic_std.double().square()
+    p, std = mean.double(), epistemic_std.double()
+    variance = p.addcmul(p, p, value=-1).addcmul_(std, std, value=-1)
     return variance.clamp_min(0).sqrt().to(epistemic_std.dtype)

@@ -1,5 +1,6 @@
 """Users' data, in any of its accepted forms, as `Batches` or as inputs to predict for."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -189,14 +190,14 @@ def _check_rows(inputs: Inputs, name: str, first_row: int, may_lack: bool = Fals
     tensors = tensors_in(inputs)
     if any(tensor.ndim == 0 for tensor in tensors):
         raise TypeError(f"The {name} must be tensors or arrays with one row per example.")
-    counts = {len(tensor) for tensor in tensors}
+    counts = {tensor.shape[0] for tensor in tensors}
     if len(counts) > 1:
         raise ValueError(f"The parts of the {name} differ in length: {sorted(counts)}.")
     if not any(counts):
         raise ValueError(f"The {name} are empty. Give at least one example.")
     for tensor in tensors:
         # The extremes show any NaN or infinity without a mask as large as the data.
-        if not tensor.is_floating_point() or torch.stack(tensor.aminmax()).isfinite().all():
+        if not tensor.is_floating_point() or all(map(math.isfinite, tensor.aminmax())):
             continue
         if (wrong := tensor.isinf() if may_lack else ~tensor.isfinite()).any():
             row = first_row + int(wrong.nonzero()[0, 0])

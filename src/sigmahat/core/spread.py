@@ -16,13 +16,19 @@ class RunningSpread:
 
     def add_all(self, values: Any) -> None:
         """Those along the first axis."""
-        if len(values) == 1:
+        if (count := values.shape[0]) == 1:
             return self.add(values[0])
-        self._merge(mean := values.mean(0), len(values))
-        self._squares += ((values - mean) ** 2).sum(0)
+        self._merge(mean := values.mean(0), count)
+        apart = values - mean
+        apart *= apart
+        self._squares = apart.sum(0) if self.count == count else self._squares + apart.sum(0)
 
     def _merge(self, mean: Any, count: int) -> None:
         self.count += count
+        if self.count == count:
+            self.mean = mean
+            self._squares = mean * 0 if count == 1 else 0.0
+            return
         step = mean - self.mean
         step *= count / self.count
         self.mean = self.mean + step

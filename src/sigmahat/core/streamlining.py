@@ -10,6 +10,7 @@ from sigmahat.core.modes import evaluating
 from sigmahat.core.network import duplicate
 
 _WORTH_TRACING = 10**8  # rows × weights, below which a pass is quicker than tracing the graph
+_ROWS_PER_TRACE = 256  # looking at every weight costs about as much as a hundred rows do
 _WORTH_POOLING_EARLY = 8  # rows
 
 
@@ -20,7 +21,7 @@ def streamlined(module: nn.Module, inputs: Inputs) -> nn.Module:
     probe, weights = probe_of(inputs), sum(weight.numel() for weight in module.parameters())
     is_long = rows * weights >= _WORTH_TRACING
     with evaluating(module):
-        if is_long and (shrunk := shrink(module, probe)):
+        if is_long and rows >= _ROWS_PER_TRACE and (shrunk := shrink(module, probe)):
             return pooling_early(shrunk.module, probe)
         runner = pooling_early(module, probe)
         if is_long and gains_from_channels_last(module, probe):

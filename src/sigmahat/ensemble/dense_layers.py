@@ -41,7 +41,7 @@ def perceptron_layers(network: nn.Module, inputs: Inputs) -> list[Spec] | None:
     """The layers in order, if torch's own classes alone decide what the network computes."""
     if not isinstance(inputs, Tensor) or not inputs.is_floating_point() or inputs.ndim < 2:
         return None
-    if any(getattr(torch_module, f"_global{name}") for name in (*_HOOKS, "_forward_pre_hooks")):
+    if has_global_hooks():
         return None
     specs, is_flat = list[Spec](), inputs.ndim == 2
     for spec in _specs(network, ""):
@@ -56,6 +56,10 @@ def perceptron_layers(network: nn.Module, inputs: Inputs) -> list[Spec] | None:
     own = {s.name + part for s in specs if s.kind is nn.Linear for part in ("weight", "bias")}
     trained = {name for name, weight in network.named_parameters() if weight.requires_grad}
     return specs if own == trained and not list(network.buffers()) else None
+
+
+def has_global_hooks() -> bool:
+    return any(getattr(torch_module, f"_global{name}") for name in (*_HOOKS, "_forward_pre_hooks"))
 
 
 def _specs(layer: Any, prefix: str) -> Iterator[Spec | None]:

@@ -267,7 +267,8 @@ class Ensemble(Predictor):
         if self.variance_floor:
             floor = p.mean.new_tensor(self.variance_floor).sqrt()
             p = replace(p, aleatoric_std=p.aleatoric_std.hypot(floor))
-        return p.widened(self.variance_scale**0.5).shaped(self.likelihood, self.networks[0], inputs)
+        p = p if self.variance_scale == 1 else p.widened(self.variance_scale**0.5)
+        return p.shaped(self.likelihood, self.networks[0], inputs)
 
     def stored(self) -> storage.Stored:
         if self.recipe is None and any(t.is_leaf for n in self.networks for t in loose_tensors(n)):

@@ -1,8 +1,9 @@
 """The raw outputs of many networks for the same inputs."""
 
+import math
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -20,8 +21,10 @@ from sigmahat.core.streamlining import streamlined
 from sigmahat.core.turns import own_turn
 from sigmahat.ensemble import stack_sizes, stacks
 from sigmahat.ensemble.members import Member
+from sigmahat.ensemble.plain_layers import plain_outputs
 from sigmahat.ensemble.same_architecture import alike, is_comparable
 
+_CPU = torch.device("cpu")
 _MANY_ROWS = 16  # for fewer, the quick products take longer to set up than they save
 _CACHED_FLOATS, _MOST_ROWS = 2**18, 4096
 
@@ -95,7 +98,31 @@ def output_blocks(
     members: Sequence[Member], networks: Sequence[nn.Module], inputs: Inputs
 ) -> Iterator[Tensor]:
     """Raw outputs [some members, n, width] in turn, in float64."""
-    count, width = row_count(inputs), None
+    with own_turn(), _products(_CPU, row_count(inputs)):
+        plain = plain_outputs(networks, inputs)
+    done, width = 0, None
+    for block in _blocks(networks, inputs) if plain is None else [plain]:
+        if not math.isfinite((block := block.double()).sum()):
+            broken = members[done + int(block.sum((1, 2)).isfinite().int().argmin())]
+            raise FloatingPointError(
+                f"Member {broken.index} gives NaN or infinity. Check that these inputs are "
+                "scaled like the training data."
+            )
+        if (width := width or block.shape[2]) != block.shape[2]:
+            raise ValueError(
+                f"Member {members[done].index} has {block.shape[2]} outputs and the first "
+                f"has {width}. Give all members the same outputs."
+            )
+        done += block.shape[0]
+        yield block
+
+
+def _products(device: torch.device, rows: int) -> AbstractContextManager[None]:
+    return quick_products(device) if rows >= _MANY_ROWS else nullcontext()
+
+
+def _blocks(networks: Sequence[nn.Module], inputs: Inputs) -> Iterator[Tensor]:
+    count = row_count(inputs)
     with own_turn():  # never across a yield, where the caller may stop
         kind = _kinds.get(networks[0])
         if kind is None or kind.case != _case(networks[0], inputs):
@@ -103,22 +130,10 @@ def output_blocks(
         size = min(kind.rows // count, len(networks), kind.most)
         stacked = size > 1 and kind.can_stack(networks)
     for span in spans(len(networks), size if stacked else 1):
-        products = quick_products(kind.case[0]) if count >= _MANY_ROWS else nullcontext()
-        with own_turn(), exact_arithmetic(), products:
+        with own_turn(), exact_arithmetic(), _products(kind.case[0], count):
             if stacked:
                 block = kind.together(networks[span], inputs)
             else:
                 network = streamlined(networks[span.start], inputs)
                 block = outputs_for(network, inputs, kind.rows)[None]
-        if not (block := block.double()).sum().isfinite():
-            broken = members[span][int(block.sum((1, 2)).isfinite().int().argmin())]
-            raise FloatingPointError(
-                f"Member {broken.index} gives NaN or infinity. Check that these inputs are "
-                "scaled like the training data."
-            )
-        if (width := width or block.shape[2]) != block.shape[2]:
-            raise ValueError(
-                f"Member {members[span.start].index} has {block.shape[2]} outputs and the first "
-                f"has {width}. Give all members the same outputs."
-            )
         yield block
