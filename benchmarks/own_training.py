@@ -1,9 +1,11 @@
 """A replicate of a user's LightningModule, beside their own `Trainer.fit`."""
 
 import logging
+import os
 import statistics
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import lightning
 import torch
@@ -12,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import sigmahat as sh
 
-EPOCHS, MEMBERS, ROUNDS = 30, 2, 21  # two members share the checks least
+EPOCHS, MEMBERS, ROUNDS = 30, 2, 7  # two members share the checks least
 
 
 class Perceptron(lightning.LightningModule):
@@ -53,11 +55,20 @@ def main():
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     rows = TensorDataset(torch.randn(1300, 64), torch.randint(10, (1300,)))
     loader, seconds = DataLoader(rows, 64, shuffle=True), {theirs: [], ours: []}
-    for number in range(ROUNDS + 1):  # the first warms up, and the order alternates against drift
-        for work in (theirs, ours)[:: (-1) ** number]:
-            start = time.process_time()
-            work(loader)
-            seconds[work] += [(time.process_time() - start) / MEMBERS] * (number > 0)
+
+    def timed(work):
+        start = time.thread_time()
+        work(loader)
+        seconds[work].append((time.thread_time() - start) / MEMBERS)
+
+    for work in seconds:  # to warm up
+        work(loader)
+    # Two threads take turns on one core, so that a busy machine slows both alike.
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    for _ in range(ROUNDS):
+        with ThreadPoolExecutor(2) as threads:
+            list(threads.map(timed, seconds))
     for work, times in seconds.items():
         print(f"{work.__name__}: {statistics.median(times):.3f} s of processor time per network")
     ratios = sorted(a / b for a, b in zip(seconds[ours], seconds[theirs], strict=True))
