@@ -2,6 +2,8 @@ import re
 import runpy
 from pathlib import Path
 
+import numpy as np
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -29,6 +31,23 @@ def test_the_library_page_runs(tmp_path, monkeypatch):
     assert scope["fit"].r2 > 0.7
     assert scope["joint"].shape == (5, 10, 5, 10)
     assert scope["again"].rank == scope["both"].rank
+
+
+def test_the_page_on_questions_runs():
+    scope = run_page("questions.md")
+    effect = scope["effect"]
+    assert abs(effect.value - 0.5) < 3 * effect.std < 0.15
+    assert 0.67 < effect.std / scope["again"].std < 1.5
+    assert len(set((scope["chosen"] % 200).tolist())) == 10
+
+
+def test_the_page_on_deployment_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scope = run_page("deployment.md")
+    assert scope["mean"].min() > 0.8  # of a function whose top is 1
+    p = scope["deep"].predict(scope["x"][:5])
+    np.testing.assert_allclose(scope["served_mean"], p.mean, atol=1e-5)
+    np.testing.assert_allclose(scope["served_std"], p.total_std, rtol=1e-4)
 
 
 def test_the_config_reference_is_up_to_date():

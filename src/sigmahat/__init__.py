@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sigmahat.core.likelihoods import Likelihood
     from sigmahat.core.prediction import Prediction
+    from sigmahat.core.variation import Estimate
     from sigmahat.delta.delta import Delta
     from sigmahat.ensemble.ensemble import Ensemble
     from sigmahat.ensemble.hybrid import Hybrid
@@ -20,6 +21,7 @@ __all__ = [
     "Comparison",
     "Delta",
     "Ensemble",
+    "Estimate",
     "Hybrid",
     "Likelihood",
     "Prediction",
@@ -36,6 +38,7 @@ _HOMES = {
     "Comparison": "evaluate.comparison",
     "Delta": "delta.delta",
     "Ensemble": "ensemble.ensemble",
+    "Estimate": "core.variation",
     "Hybrid": "ensemble.hybrid",
     "Likelihood": "core.likelihoods",
     "Prediction": "core.prediction",

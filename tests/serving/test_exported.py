@@ -1,6 +1,7 @@
 import ast
 import json
 import os
+import re
 import shutil
 import sys
 import zipfile
@@ -273,13 +274,14 @@ def test_mlflow_takes_arrays_of_any_type(on_arrays, tmp_path, load_model):
 def test_the_folder_carries_our_code_and_requires_what_that_imports(folder):
     archive, seen, others = zipfile.ZipFile(folder / LIBRARY), ["sigmahat.serving.pyfunc"], set()
     assert not any("/study/" in name or "/report/" in name for name in archive.namelist())
+    files = {re.sub(r"(/__init__)?\.py$", "", n).replace("/", "."): n for n in archive.namelist()}
     for module in seen:
-        for node in ast.parse(archive.read(module.replace(".", "/") + ".py")).body:
+        for node in ast.parse(archive.read(files[module])).body:
             names = [a.name for a in node.names] if isinstance(node, ast.Import) else []
             if isinstance(node, ast.ImportFrom):
-                is_folder = f"{node.module.replace('.', '/')}/__init__.py" in archive.namelist()
                 names = [
-                    f"{node.module}.{a.name}" if is_folder else node.module for a in node.names
+                    node.module,
+                    *files.keys() & (f"{node.module}.{a.name}" for a in node.names),
                 ]
             others |= {name.partition(".")[0] for name in names}
             seen += {name for name in names if name.startswith("sigmahat.")} - set(seen)

@@ -21,7 +21,7 @@ def call(module: nn.Module, inputs: Inputs, state: dict[str, Tensor] | None = No
 def shaped_call(
     module: nn.Module, inputs: Inputs, state: dict[str, Tensor] | None = None
 ) -> Tensor:
-    return _checked(_predictions_in(whole_call(module, inputs, state)), row_count(inputs))
+    return _checked(predictions_in(whole_call(module, inputs, state)), row_count(inputs))
 
 
 def whole_call(module: nn.Module, inputs: Inputs, state: dict[str, Tensor] | None = None) -> Any:
@@ -89,7 +89,7 @@ def _unwanted_parts(inputs: Any) -> str:
     )
 
 
-def _predictions_in(result: Any) -> Tensor:
+def predictions_in(result: Any) -> Tensor:
     """The part named `logits`, as by Hugging Face, or `out`, as by torchvision's segmentation
     models; else the only tensor in a dict, or the first in a tuple. A loss does not count."""
     if isinstance(result, Tensor):

@@ -96,6 +96,15 @@ def joined(batches: Sequence[Any]) -> Any:
         raise ValueError(DIFFERENT_SHAPES) from error
 
 
+def padded(parts: Sequence[Tensor]) -> Tensor:
+    """One after another, with zeros where some are smaller."""
+    shape = map(max, zip(*(part.shape[1:] for part in parts), strict=True))
+    whole, start = parts[0].new_zeros(sum(map(len, parts)), *shape), 0
+    for part in parts:
+        whole[(slice(start, start := start + len(part)), *map(slice, part.shape[1:]))] = part
+    return whole
+
+
 def merged(batches: Iterator[Inputs], fit: Callable[[Inputs], int]) -> Iterator[Inputs]:
     """With neighbours of one shape joined, and in as many rows as `fit` allows for that shape."""
     waiting: list[Inputs] = []

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.backends import cuda, cudnn, mha
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sigmahat.core.turns import own_turn
 
@@ -36,6 +37,13 @@ def differentiable_rnns(module: nn.Module) -> AbstractContextManager[None]:
     """cuDNN's RNNs have no backward pass in evaluation mode, and no second derivative."""
     recurrent = any(isinstance(layer, nn.RNNBase) for layer in module.modules())
     return _switched([(cudnn, "enabled", False)] if recurrent else [])
+
+
+@contextmanager
+def twice_differentiable(module: nn.Module) -> Iterator[None]:
+    """The fused attention kernels have no second derivative either."""
+    with differentiable_rnns(module), sdpa_kernel(SDPBackend.MATH):
+        yield
 
 
 @contextmanager

@@ -3,17 +3,23 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from torch import Tensor, nn
 
 from sigmahat.core import storage
-from sigmahat.core.examples import Inputs
+from sigmahat.core.deployment import Deployed
+from sigmahat.core.examples import Inputs, padded, probe_of
 from sigmahat.core.likelihoods import Likelihood, PerPosition
 from sigmahat.core.likelihoods.predictive import Predictive
 from sigmahat.core.network import shaped_outputs
+from sigmahat.core.next_rows import next_rows
+from sigmahat.core.rereading import Reread, pieces
 from sigmahat.core.training_rows import TrainingRows
+from sigmahat.core.variation import Estimate, Function, Variation
 
 P = TypeVar("P", bound="Prediction")
 
@@ -43,7 +49,7 @@ class Prediction:
         if not others:
             return first
         found = (name for name, value in vars(first).items() if isinstance(value, Tensor))
-        return replace(first, **{k: _padded([vars(p)[k] for p in (first, *others)]) for k in found})
+        return replace(first, **{k: padded([vars(p)[k] for p in (first, *others)]) for k in found})
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> Self:
         """With a change to each field that has a value for each output."""
@@ -106,14 +112,6 @@ def _rows(values: Tensor, axes: int, likelihood: PerPosition) -> Tensor:
     return likelihood.rows(values) if values.ndim == axes else values.reshape(-1, 1, 2)
 
 
-def _padded(parts: list[Tensor]) -> Tensor:
-    shape = map(max, zip(*(part.shape[1:] for part in parts), strict=True))
-    whole, start = parts[0].new_zeros(sum(map(len, parts)), *shape), 0
-    for part in parts:
-        whole[(slice(start, start := start + len(part)), *map(slice, part.shape[1:]))] = part
-    return whole
-
-
 class Predictor(ABC):
     """Any method, fitted."""
 
@@ -126,6 +124,33 @@ class Predictor(ABC):
     @abstractmethod
     def stored(self) -> storage.Stored:
         """What `save` writes."""
+
+    def variation(self) -> Variation:
+        """What the next three methods need of this one."""
+        raise TypeError(f"A {type(self).__name__} has error bars only for one row at a time.")
+
+    def estimate(self, function: Function, *inputs: Any) -> Estimate:
+        """The value and epistemic σ of a `function` of the predicted means, such as a difference,
+        a ratio or an average. It is given the means of each of the `inputs`, in float64."""
+        if not callable(function) or not inputs:
+            raise TypeError("Pass a function and then inputs, as in estimate(torch.mean, x).")
+        sets = [Reread(partial(self.rows.inputs, each)) for each in inputs]
+        return self.variation().estimate(function, sets)
+
+    def next_rows(self, pool: Any, count: int) -> Tensor:
+        """The positions in `pool` of the `count` rows that are best labelled next, in order."""
+        if not isinstance(count, Integral) or count < 1:
+            raise ValueError(f"count must be a whole number from 1, not {count!r}.")
+        sketches = map(self.variation().sketch, pieces(self.rows.inputs(pool)))
+        return next_rows(list(sketches), int(count))
+
+    def as_module(self, sample: Any, *, total: bool = False) -> nn.Module:
+        """A module that returns `mean, epistemic_std`, or with `total` `mean, total_std`, and is
+        differentiable in its inputs. It is checked against `predict` on a `sample` of inputs."""
+        p = self.predict(probe := probe_of(next(self.rows.inputs(sample))))
+        module = Deployed(self.variation().moments(probe), total)
+        module.require_same(probe, p.mean, p.total_std if total else p.epistemic_std)
+        return module
 
     def save(self, folder: str | Path) -> None:
         storage.write(Path(folder) / storage.PREDICTOR_FILE, *self.stored())

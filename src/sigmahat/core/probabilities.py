@@ -23,6 +23,14 @@ def saturated_std(slope: Tensor, odds_std: Tensor) -> Tensor:
     return (draws.sub_((draws @ weights)[..., None]).square_() @ weights).sqrt()
 
 
+def smooth_saturated_variance(mean: Tensor, slope: Tensor, odds_std: Tensor) -> Tensor:
+    """The square of `saturated_std`, by slower steps that can be differentiated and exported."""
+    log_odds = slope.log() - 2 * mean.maximum(1 - mean).log()
+    nodes, weights = _NODES.to(slope.device), _WEIGHTS.to(slope.device)
+    draws = (log_odds[..., None] + odds_std[..., None] * nodes).sigmoid()
+    return ((draws - (draws * weights).sum(-1, keepdim=True)).square() * weights).sum(-1)
+
+
 def label_noise(mean: Tensor, epistemic_std: Tensor) -> Tensor:
     """The aleatoric part: what the epistemic part leaves of a label's variance, p(1 − p)."""
     p, std = mean.double(), epistemic_std.double()

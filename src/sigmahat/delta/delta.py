@@ -42,6 +42,7 @@ from sigmahat.delta.refit import covariance_with
 from sigmahat.delta.request import Request, checked_l2, checked_rank
 from sigmahat.delta.rows import as_weights
 from sigmahat.delta.subnetwork import Subnetwork, choose_weights
+from sigmahat.delta.variation import DeltaVariation
 
 # Outputs that get a Jacobian row each. Those at many positions also make each row cost more.
 _MOST_ROWS, _MOST_ROWS_AT_POSITIONS = 1024, 256
@@ -309,6 +310,11 @@ class Delta(Predictor):
         job = f"The joint covariance of {count:,} values"
         self._budget.require(needed + room, job, "pass fewer inputs or outputs")
         return joint_covariance(derivatives, inputs, quantity, self._covariance, room)
+
+    def variation(self) -> DeltaVariation:
+        quantity = partial(self._quantity, outputs=None, scale="probability")
+        room = self._budget.for_chunks
+        return DeltaVariation(self._network, self._covariance, self.noise_model, quantity, room)
 
     def sample_weights(self, count: int, seed: int = 0) -> dict[str, Tensor]:
         """Draws [count, *shape] of the chosen weights from N(ω, Σ), by name."""

@@ -74,7 +74,7 @@ def jacobian_chunks(
     with progress_bar("Error bars", row_count(inputs), "inputs") as bar:
         for span in spans(row_count(inputs), size):
             outputs, pullback = derivatives.at(take_rows(inputs, span))
-            _require_finite(outputs)
+            require_finite(outputs)
             for part in spans(len(quantity.columns), at_once):
                 directions = quantity.jacobian(
                     outputs, column_grid(quantity.columns[part], outputs)
@@ -84,7 +84,7 @@ def jacobian_chunks(
             bar.update(len(outputs))
 
 
-def _require_finite(outputs: Tensor) -> None:
+def require_finite(outputs: Tensor) -> None:
     if not outputs.isfinite().all():
         raise FloatingPointError(
             "The model gives NaN or infinity. Check that these inputs are scaled like the "
@@ -138,7 +138,7 @@ def _deviations_by_draws(
             raw, found = pushed_forward(
                 derivatives, take_rows(inputs, span), quantity.function, draws
             )
-            _require_finite(raw)
+            require_finite(raw)
             values = quantity.function(raw)[:, columns]
             slopes = (values * (1 - values)).clamp_min(1e-300) if quantity.is_probability else 1
             for result, std, covariance in zip(stds, found[..., columns], covariances, strict=True):

@@ -4,15 +4,15 @@ A Jacobian row for each output would cost the square of their number. Σ = SSᵀ
 over the columns of S. Where those are too many, each draw adds several up with random signs.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import reduce
 
 import torch
-from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch import Tensor, nn
 
 from sigmahat.core.examples import Inputs, spans
-from sigmahat.core.modes import differentiable_rnns
-from sigmahat.core.network import call
+from sigmahat.core.modes import twice_differentiable
+from sigmahat.core.network import call, trainable
 from sigmahat.delta.covariance import Covariance
 from sigmahat.delta.derivatives import Derivatives, differentiable
 from sigmahat.delta.rows import as_weights
@@ -24,9 +24,11 @@ _MOST_EXACT = 512  # weights
 class Draws:
     """Rows whose outer squares add up to Σ, or do so on average. They are the same each time."""
 
-    def __init__(self, covariance: Covariance, derivatives: Derivatives, room: int) -> None:
+    def __init__(
+        self, covariance: Covariance, derivatives: Derivatives, room: int, count: int | None = None
+    ) -> None:
         self._covariance, self._derivatives, size = covariance, derivatives, derivatives.size
-        self._count = size if size <= _MOST_EXACT else DRAWS
+        self._count = min(count, size) if count else size if size <= _MOST_EXACT else DRAWS
         generator = torch.Generator().manual_seed(0)
         self._homes = torch.randperm(size, generator=generator) % self._count
         self._signs = 2.0 * torch.randint(2, (size,), generator=generator) - 1
@@ -53,18 +55,33 @@ def pushed_forward(
     draws: list[Draws],
 ) -> tuple[Tensor, Tensor]:
     """The raw outputs [n, width], and the σ of a `function` of them for each set of `draws`."""
-    module, weights = derivatives.module, derivatives.weights
-    with sdpa_kernel(SDPBackend.MATH), differentiable_rnns(module):  # for second derivatives
-        outputs = call(module, differentiable(inputs, module)).double()
-    values = function(outputs)
+    module = derivatives.module
+    outputs, moved = moves(module, differentiable(inputs, module), function)
+    squares = [summed_squares(map(moved, each)) for each in draws]
+    return outputs.detach(), torch.stack(squares).sqrt_()
+
+
+def summed_squares(values: Iterable[Tensor]) -> Tensor:
+    return reduce(torch.add, map(torch.square, values))
+
+
+def moves(
+    module: nn.Module,
+    inputs: Inputs,
+    function: Callable[[Tensor], Tensor],
+    create_graph: bool = False,
+) -> tuple[Tensor, Callable[[list[Tensor]], Tensor]]:
+    """The raw outputs, and how a `function` of them moves with a change to the weights."""
+    with twice_differentiable(module):
+        outputs = call(module, inputs).double()
+    values, weights = function(outputs), list(trainable(module).values())
     # The gradient is linear in `dummy`, so its derivative by that is the Jacobian's product.
     dummy = torch.zeros_like(values, requires_grad=True)
     gradients = torch.autograd.grad(values, weights, dummy, create_graph=True, allow_unused=True)
     used = [i for i, each in enumerate(gradients) if each is not None and each.requires_grad]
-    squares = values.new_zeros(len(draws), *values.shape)
-    for total, each in zip(squares, draws, strict=True):
-        for change in each:
-            pairs = [gradients[i] for i in used], dummy, [change[i] for i in used]
-            moved = torch.autograd.grad(*pairs, retain_graph=True)[0]
-            total.addcmul_(moved, moved)
-    return outputs.detach(), squares.sqrt_()
+
+    def moved(change: list[Tensor]) -> Tensor:
+        pairs = [gradients[i] for i in used], dummy, [change[i].to(weights[i]) for i in used]
+        return torch.autograd.grad(*pairs, retain_graph=True, create_graph=create_graph)[0]
+
+    return outputs, moved

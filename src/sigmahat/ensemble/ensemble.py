@@ -38,6 +38,7 @@ from sigmahat.ensemble.noise import cross_validated, held_out, out_of_bag
 from sigmahat.ensemble.outputs import output_blocks
 from sigmahat.ensemble.recipe import OwnRecipe, Recipe, require_count
 from sigmahat.ensemble.target_scale import require_reached
+from sigmahat.ensemble.variation import EnsembleVariation
 from sigmahat.ensemble.wrapped_noise import left_one_out
 
 _ADJUSTMENTS = ("noise_inferred", "variance_scale", "variance_floor", "bounded", "unchecked")
@@ -250,6 +251,11 @@ class Ensemble(Predictor):
         if self.members[0].resample and len(self) == 1:
             raise ValueError("One bootstrap replicate has no spread. Fit with members=2 or more.")
         return Prediction.joined(map(self._mixed, self.rows.inputs(inputs)))
+
+    def variation(self) -> EnsembleVariation:
+        if len(self) == 1:
+            raise ValueError("One network has no spread. Fit with members=2 or more.")
+        return EnsembleVariation(self)
 
     def _mixed(self, inputs: Inputs) -> Prediction:
         if self.unchecked:

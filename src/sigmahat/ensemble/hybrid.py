@@ -33,6 +33,7 @@ from sigmahat.ensemble.choosing import own_kind
 from sigmahat.ensemble.ensemble import Ensemble
 from sigmahat.ensemble.fitting import Factory
 from sigmahat.ensemble.recipe import Recipe
+from sigmahat.ensemble.variation import HybridVariation
 
 # Of the seed's variance. Chosen on the design half of benchmarks/sizes.
 _INFERRED, _OBSERVED = 0.5, 0.5
@@ -157,6 +158,12 @@ class Hybrid(Predictor):
                 noise = torch.stack([each.aleatoric_std for each in own]).square().mean(0).sqrt()
         return Prediction(p.mean, stds[0], noise, stds[1], stds[2], outputs=p.outputs)
 
+    def variation(self) -> HybridVariation:
+        parts = [each.variation() for each in (self.ensemble, *self.jackknives)]
+        factors = [_OBSERVED * _seed_factor(self.ensemble), *self.factors]
+        is_refit = self.jackknives[0].estimator == REFIT
+        return HybridVariation(parts, factors, self.likelihood.classifies, is_refit)
+
     def stored(self) -> Stored:
         header = {"method": "hybrid", "factors": self.factors, "seed_ratio": self.seed_ratio}
         parts = {f"jackknife {i}": delta.stored() for i, delta in enumerate(self.jackknives)}
@@ -188,10 +195,13 @@ def _require_usable(members: int, resample: bool, recipe: dict[str, Any]) -> Non
         )
 
 
+def _seed_factor(ensemble: Ensemble) -> float:
+    """From the ensemble's variance to the seed's, which has the divisor M − 1."""
+    return len(ensemble) / (len(ensemble) - 1) / ensemble.variance_scale
+
+
 def _seed_variance(ensemble: Ensemble, p: Prediction) -> Tensor:
-    """With divisor M − 1."""
-    factor = len(ensemble) / (len(ensemble) - 1) / ensemble.variance_scale
-    return factor * p.epistemic_std.double().square()
+    return _seed_factor(ensemble) * p.epistemic_std.double().square()
 
 
 def _seed_ratio(ensemble: Ensemble, jackknife: Delta, sample: Examples) -> float:

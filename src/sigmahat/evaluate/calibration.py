@@ -12,6 +12,7 @@ from sigmahat.core.prediction import Prediction, Predictor
 from sigmahat.core.probabilities import label_noise
 from sigmahat.core.storage import Stored
 from sigmahat.evaluate.answers import answers, label_shares
+from sigmahat.evaluate.variation import CalibratedVariation
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,10 @@ class Calibrated(Predictor):
 
     def predict(self, inputs: Any) -> CalibratedPrediction:
         return self.calibration.apply(self.base.predict(inputs), self.likelihood)
+
+    def variation(self) -> CalibratedVariation:
+        scales = self.calibration.temperature, self.calibration.variance_scale
+        return CalibratedVariation(self.base.variation(), self.likelihood, *scales)
 
     def stored(self) -> Stored:
         header = {"method": "calibrated", "calibration": vars(self.calibration)}

@@ -17,6 +17,7 @@ _THESE_RULES = digest_of(Path(__file__).read_bytes())
 _PLUMBING = re.compile(
     r"study/(config/|tracking/|(code_keys|keys|job|splits|hardware|devices)\.py)"
     r"|core/(allocator|choices|progress)\.py|data/(backbone_files|download|checksums|memos)\.py"
+    r"|\w+/(variation|deployment|next_rows|rereading)\.py"  # and no stage runs these
 )
 _SPEAKERS = re.compile(r"print|progress_bar|job\.tell|(warnings|_?log\w*)\.(warn\w*|info|debug)")
 _WORDS = re.compile(r"[A-Za-z]{2} | [A-Za-z]{2}")

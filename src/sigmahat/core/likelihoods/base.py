@@ -148,8 +148,9 @@ class Likelihood:
     def _slopes(self, outputs: Tensor) -> Tensor:
         """Of each target's mean by its own outputs: [n, outputs for each, D]."""
         with torch.inference_mode(False), torch.enable_grad():
-            mean = self.mean(raw := outputs.detach().clone().requires_grad_())
-            return torch.autograd.grad(mean.sum(), raw)[0].unflatten(1, (-1, mean.shape[1]))
+            mean = self.mean(raw := outputs.clone().requires_grad_())
+            (slopes,) = torch.autograd.grad(mean.sum(), raw, create_graph=outputs.requires_grad)
+            return slopes.unflatten(1, (-1, mean.shape[1]))
 
     def _mixture(self, outputs: Tensor, shift: Tensor) -> Density:
         def log_density(values: Tensor) -> Tensor:

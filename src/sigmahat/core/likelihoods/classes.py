@@ -71,7 +71,8 @@ class Categorical(BuiltIn):
         return functional.cross_entropy(outputs, labels, reduction="none")[:, None]
 
     def mean(self, outputs: Tensor) -> Tensor:
-        if outputs.ndim < 2 or not outputs.shape[-1] < 32 <= outputs.shape[-2]:
+        is_plain = outputs.ndim < 2 or torch.compiler.is_exporting()  # for any number of rows
+        if is_plain or not outputs.shape[-1] < 32 <= outputs.shape[-2]:
             return outputs.softmax(-1)
         # Along a short last axis torch's softmax is five times slower.
         return outputs.mT.softmax(-2).mT.contiguous()

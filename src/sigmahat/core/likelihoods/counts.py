@@ -9,6 +9,7 @@ from sigmahat.core.likelihoods.base import (
     BuiltIn,
     as_columns,
     refuse_targets,
+    unit_rows,
 )
 from sigmahat.core.likelihoods.predictive import Density, Predictive, Tabulated
 
@@ -32,6 +33,9 @@ class Poisson(BuiltIn):
 
     def fisher_diagonal_roots(self, outputs: Tensor) -> Tensor:
         return (outputs / 2).exp()
+
+    def mean_jacobian(self, outputs: Tensor, columns: Tensor) -> Tensor:
+        return outputs.exp() * unit_rows(outputs, columns)
 
     def predictive(self, mean: Tensor, std: Tensor, outputs: Tensor | None) -> Predictive:
         """A negative binomial: a Poisson whose rate has a gamma distribution."""
