@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -191,6 +192,14 @@ def test_a_samplers_weights_reach_the_delta_method_and_count_once_in_training(tr
     settings = {"device": "cpu", "batch_size": 30, **TEAM, **training}
     expected = sh.Ensemble.fit(problem.make_model, rows, **settings)
     assert_same(sh.load(PACK, problem.make_model), expected)
+
+    trained = sh.Ensemble.fit(problem.make_model, rows, **settings | {"resample": False})
+    methods, x = splits_of(problem.study)[""].methods, problem.test.inputs
+    plain = replace(problem, data=replace(problem.data, places=None))
+    for name, networks in (("delta", trained[:1]), ("hybrid", trained)):
+        from_loader, from_rows = (methods[name].fit(networks, each) for each in (problem, plain))
+        stds = (fit.predict(x).epistemic_std for fit in (from_loader, from_rows))
+        torch.testing.assert_close(*stds, rtol=1e-3, atol=1e-5)
 
 
 def test_a_loop_gets_no_row_that_is_held_out_or_withheld(train_pack):

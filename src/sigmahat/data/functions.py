@@ -44,8 +44,8 @@ class Returned:
         if augmented := is_augmented(self.train, self.source):
             self._require_plain_test_rows(settings)
             notes.append(
-                "The training rows are augmented. Your own training draws them afresh, and all "
-                "else uses one fixed draw."
+                "The training rows are augmented. Your own training draws them afresh, and "
+                "sigmahat's recipe takes one fixed draw."
             )
         held_out = 0
         if self.validation is not None and settings.calibration_share is None:

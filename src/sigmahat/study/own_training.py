@@ -1,4 +1,4 @@
-"""What a study hands `Ensemble.fit` when its networks train by the user's own code."""
+"""What a study hands the library when its networks train by the user's own code."""
 
 import copy
 from collections.abc import Callable
@@ -22,7 +22,7 @@ def own_training(
     problem: LearningProblem, pack: Path, on_member: Callable[[], None]
 ) -> tuple[Any, dict[str, Any]]:
     """The data and the keywords. A loop calls `on_member` for each network that it trains."""
-    training, (data, weights) = problem.study.training, _training_data(problem)
+    training, (data, weights) = problem.study.training, training_data(problem)
     if training.loop:
         loop = load_function(*training.loop)
 
@@ -46,10 +46,10 @@ def own_training(
     return data, weights | {"trainer": options}
 
 
-def _training_data(problem: LearningProblem) -> tuple[Any, dict[str, Any]]:
-    """The user's own Dataset, loader or data module over the study's training rows, if there is
-    one, and the keywords for any weights that it does not carry."""
-    if (places := problem.data.places) is None:
+def training_data(problem: LearningProblem) -> tuple[Any, dict[str, Any]]:
+    """What the networks train on, and the keywords for any weights that it does not carry. That
+    may be the user's own Dataset, loader or data module, over the study's training rows."""
+    if (places := problem.data.places) is None or not problem.study.training.is_own:
         return problem.train, {}
     returned = call_function(problem.study.data.source, problem.study.seed)
     own, rows, network = OwnData(returned.train), torch.tensor(places), problem.make_model()

@@ -110,16 +110,18 @@ class DeltaMethod(OneNetwork):
     def fit(self, networks: Ensemble, problem: LearningProblem) -> Delta:
         from sigmahat.core.conventions import trained_here
         from sigmahat.delta.delta import Delta
+        from sigmahat.study.own_training import training_data
 
+        data, weighting = training_data(problem)
         with naming_config_keys(), trained_here(isinstance(networks.recipe, Recipe)):
             return Delta.fit(
                 networks.networks[0],
-                problem.train,
+                data,
                 likelihood=self.study.likelihood,
                 variance=self.study.model.variance,
                 l2=problem.l2 or "auto",
                 memory_gb=self.study.compute.memory_gb,
-                **self.fit_settings,
+                **weighting | self.fit_settings,
             )
 
     def restore(self, stored: Stored, networks: Ensemble, problem: LearningProblem) -> Delta:

@@ -45,11 +45,13 @@ class HybridMethod(Method):
 
     def fit(self, networks: Ensemble, problem: LearningProblem) -> Hybrid:
         from sigmahat.ensemble.hybrid import Hybrid
+        from sigmahat.study.own_training import training_data
 
+        data, weighting = training_data(problem)
         with naming_config_keys():
             memory_gb = self.study.compute.memory_gb
             return Hybrid.from_ensemble(
-                networks, problem.train, memory_gb=memory_gb, **self.fit_settings
+                networks, data, memory_gb=memory_gb, **weighting | self.fit_settings
             )
 
     def using(self, fitted: Hybrid, variant: str, rank: int | None = None) -> Hybrid:
