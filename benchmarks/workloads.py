@@ -41,9 +41,9 @@ def authors_lenet():
     return model.eval(), *images("mnist")
 
 
-def dense_lenet(source, rows=None, inputs=None):
+def dense_lenet(source, rows=None, inputs=None, steps=600):
     x, y, test = images(source)
-    return briefly_trained(lenet(x.shape[1:], 10), x, y, 600), x[:rows], y[:rows], test[:inputs]
+    return briefly_trained(lenet(x.shape[1:], 10), x, y, steps), x[:rows], y[:rows], test[:inputs]
 
 
 def textbook_lenet(shape):
@@ -60,11 +60,11 @@ def pytorch_tutorial(shape):
     return nn.Sequential(*features, mlp((16 * side**2,), 10, hidden=(120, 84)))
 
 
-def wide_mlp():
+def wide_mlp(steps=300):
     """1,010,010 weights, and 100,000 rows labelled by a random teacher."""
     x = torch.randn(110_000, 100)
     y = (x @ torch.randn(100, 10)).argmax(1)
-    model = briefly_trained(mlp((100,), 10, hidden=(1000, 899)), x[:100_000], y[:100_000], 300)
+    model = briefly_trained(mlp((100,), 10, hidden=(1000, 899)), x[:100_000], y[:100_000], steps)
     return model, x[:100_000], y[:100_000], x[100_000:]
 
 

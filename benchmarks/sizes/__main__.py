@@ -6,6 +6,7 @@ scores and the figure are kept in results/sizes.
 
 import argparse
 
+import large_studies
 import ordinary_studies
 import own_studies
 import pandas as pd
@@ -20,6 +21,8 @@ from sigmahat.core import storage
 HALVES = {
     "design": ordinary_studies.DESIGN + own_studies.DESIGN + uneven_studies.DESIGN,
     "held-out": ordinary_studies.HELD_OUT + own_studies.HELD_OUT + uneven_studies.HELD_OUT,
+    "large design": large_studies.DESIGN,
+    "large held-out": large_studies.HELD_OUT,
 }
 
 
@@ -45,7 +48,8 @@ def main():
     results = pd.concat(pd.read_csv(file) for file in files if file.exists())
     print(summary(results).round(3).to_string())
     storage.write_text(FOLDER / "sizes.csv", results.to_csv(index=False))
-    figure(results).savefig(FOLDER / "sizes.png", dpi=110)
+    if len(small := results[~results.half.str.startswith("large")]):
+        figure(small).savefig(FOLDER / "sizes.png", dpi=110)
 
 
 def _file(name, method):

@@ -11,7 +11,8 @@ from sigmahat.core.targets import suited
 from sigmahat.delta.problem import QUICK_GGN
 from sigmahat.evaluate.comparison import relative_size
 
-METHODS = ("laplace", "refit", "validated", "ensemble", "hybrid")
+METHODS = ("laplace", "refit", "validated", "kronecker", "ensemble", "hybrid")
+WITH_VALIDATION = ("validated", "kronecker")
 TEST_ROWS = 2000
 
 
@@ -19,10 +20,13 @@ def scores(study, methods):
     """A row for each method. Those that take one network get the first."""
     test = tuple(part[:TEST_ROWS] for part in study.test)
     family = suited(make_likelihood(study.likelihood), study.networks[0], *test)
-    means = [family.mean(outputs_for(each, test[0]).double()) for each in study.replicates]
-    bootstrap = torch.stack(means).std(0)
+    is_large = torch.is_tensor(study.replicates[0])
+    outputs = (each if is_large else outputs_for(each, test[0]) for each in study.replicates)
+    bootstrap = torch.stack([family.mean(each.double()) for each in outputs]).std(0)
     for method in methods:
-        if method == "validated" and not len(study.validation[1]):
+        if method in WITH_VALIDATION and not len(study.validation[1]):
+            continue
+        if is_large and method not in WITH_VALIDATION:  # they take hours, or more networks
             continue
         start = time.process_time()
         predictor = _fitted(study, method)
@@ -32,6 +36,7 @@ def scores(study, methods):
         )
         yield {
             "method": method,
+            "curvature": getattr(predictor, "curvature", None),
             "size": relative_size(std, bootstrap),
             "r2": sh.compare(bootstrap, std).r2,
             "coverage": None if family.classifies else sh.quality(predictor, test)["coverage"],
@@ -51,6 +56,9 @@ def _fitted(study, method):
             return sh.Delta.fit(
                 network, data, validation=study.validation, **study.given, **settings
             )
+        case "kronecker":
+            settings |= {"rank": "auto", "curvature": "kronecker", "validation": study.validation}
+            return sh.Delta.fit(network, data, **study.given, **settings)
     ensemble = sh.Ensemble.wrap(study.networks, data=study.train, likelihood=study.likelihood)
     if method == "ensemble":
         return ensemble

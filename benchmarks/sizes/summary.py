@@ -27,7 +27,7 @@ def summary(results):
                 "typically_off_by": np.exp(np.sqrt(np.mean(np.log(rows["size"]) ** 2))),
                 "least_size": rows["size"].min(),
                 "most_size": rows["size"].max(),
-                "r2": paired.r2.mean(),
+                "r2": (paired if len(paired) else rows).r2.mean(),
                 "coverage": rows.coverage.mean(),
                 "least_coverage": rows.coverage.min(),
                 "median_cost": cost.median(),

@@ -21,7 +21,7 @@ class Trained:
     networks: list
     """Trained on all the rows, from different seeds."""
     replicates: list
-    """Each trained on its own resample, from its own seed."""
+    """Each trained on its own resample, from its own seed; or just its test outputs."""
     l2: float | str = "auto"
     """What the user can tell `Delta.fit` about the training."""
     rank: int | str = "auto"

@@ -25,7 +25,7 @@ def steep(tail, features=120):
 
 
 def precision(delta):
-    return delta._covariance.inverted.vectors.dtype
+    return delta._curvature.dtype
 
 
 @pytest.mark.parametrize("route", ["weights", "kernel", "stored"])

@@ -8,8 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import sigmahat as sh
-from sigmahat.delta import delta as delta_module
-from sigmahat.delta import pushforward, request
+from sigmahat.delta import propagation, pushforward, request
 
 N, L2 = 12, 0.05
 ESTIMATORS = ["ggn", "jackknife", "hessian"]
@@ -119,8 +118,8 @@ def test_draws_give_what_a_row_for_each_output_gives(estimator, most_exact, allo
     fitted = sh.Delta.fit(model, (x, y), likelihood="categorical", estimator=estimator)
     finer = torch.randn(2, 1, 5, 7)
     by_rows = fitted.predict(finer)
-    monkeypatch.setattr(delta_module, "_MOST_ROWS_AT_POSITIONS", 0)
-    monkeypatch.setattr(pushforward, "_MOST_EXACT", most_exact)
+    monkeypatch.setattr(propagation, "_MOST_ROWS_AT_POSITIONS", 0)
+    monkeypatch.setattr(pushforward, "MOST_EXACT", most_exact)
     monkeypatch.setattr(pushforward, "DRAWS", 24)
     by_draws = fitted.predict(finer)
     assert by_draws.mean.shape == (2, 3, 5, 7)

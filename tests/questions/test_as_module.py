@@ -121,3 +121,20 @@ def test_onnx_runtime_gives_the_same_numbers(fitted, tmp_path):
 
     for rows in (torch.randn(1, 4), 5 * torch.randn(50, 4)):
         require_same(predictor, served, rows)
+
+
+@pytest.mark.parametrize("case", ["all", "last_layer", "by draws"])
+def test_kronecker_curvature(monkeypatch, case):
+    monkeypatch.setattr("sigmahat.delta.kronecker.axes.TOP", 2)
+    if case == "by draws":
+        monkeypatch.setattr("sigmahat.delta.kronecker.curvature.MOST_EXACT", 0)
+        monkeypatch.setattr("sigmahat.delta.kronecker.curvature.Kronecker.most_rows", 0)
+    (model, x, y), weights = problem(), case.replace("by draws", "all")
+    delta = sh.Delta.fit(
+        model, (x, y), likelihood="categorical", curvature="kronecker", weights=weights
+    )
+    require_same(delta, module := delta.as_module(x), x[:3])
+    if case == "last_layer":
+        exported = torch.export.export(module, (x[:4],), dynamic_shapes=ANY_ROWS)
+        require_same(delta, exported.module(), x[:9])
+    require_derivative(module, x[:3])

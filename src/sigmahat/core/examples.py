@@ -134,6 +134,8 @@ class Batches(ABC):
     """For each row, the number of the group that it is resampled with."""
     draws: int
     """How many times each example is present, as augmentation drew it."""
+    augmented: bool
+    """Whether `drawn` gives other values than `batches`."""
     targets_vary: bool
     """In shape, from batch to batch."""
     counting: int | None
@@ -196,7 +198,7 @@ class Examples(Batches):
     groups: Tensor | None = None
     counting: int | None = None
     draws = 1
-    targets_vary = False
+    augmented = targets_vary = False
 
     def __len__(self) -> int:
         return len(self.targets)

@@ -1,6 +1,6 @@
 """A batch's loss as a function of its raw outputs, with each target's weight applied."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -29,6 +29,13 @@ class BatchLoss:
     def gradient(self) -> Tensor:
         """[n, width]"""
         return self.likelihood.nll_gradient(self.outputs, self._targets, self.batch.weights)
+
+    @property
+    def gradient_as_curvature(self) -> Tensor:
+        """A gradient's square has its weight twice, and this one's just once."""
+        if self.batch.weights is None:
+            return self.gradient
+        return replace(self, batch=replace(self.batch, weights=self.weights.sqrt())).gradient
 
     @property
     def rank(self) -> int:

@@ -21,7 +21,7 @@ from sigmahat.core.network import (
 
 class Objective(NamedTuple):
     cost: float
-    gradient_norm: float
+    gradient_norm: float | None
     """Near zero at a minimum, which the Delta method assumes."""
 
 

@@ -115,7 +115,7 @@ def _loaded(loader: OrderedLoader, room: int, many_draws: bool) -> Batches:
         partial(_redrawn, loader) if redraws else None,
     )
     own_groups = torch.arange(count // draws) if draws > 1 else None
-    return Stream(source, torch.arange(count), draws, len(target_shapes) > 1).marked(
+    return Stream(source, torch.arange(count), draws, len(target_shapes) > 1, augmented).marked(
         weights, own_groups
     )
 

@@ -45,6 +45,7 @@ class Stream(Batches):
     """Which of the source's it has."""
     draws: int = 1
     targets_vary: bool = False
+    augmented: bool = False
     counting: int | None = None
     weights: Tensor | None = None
     groups: Tensor | None = None

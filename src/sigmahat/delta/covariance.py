@@ -10,7 +10,7 @@ and t = 1/λ_K and t = 1/λ bound it from below and above.
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,8 +46,6 @@ class Covariance:
     influence: Influence | None = None
     uneven: bool = False
     """Whether the rows had weights or groups."""
-    saturates: ClassVar[bool] = False
-    """Whether a probability's σ goes through the sigmoid, and not its tangent."""
 
     @property
     def matrices(self) -> tuple[str, ...]:

@@ -1,6 +1,5 @@
 """The Delta method: error bars from the curvature of the loss around one trained network."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,47 +11,40 @@ from torch import Tensor, nn
 from sigmahat.core import storage
 from sigmahat.core.choices import require_choice
 from sigmahat.core.conventions import check_trained
-from sigmahat.core.examples import Batches, Inputs, joined, row_count
+from sigmahat.core.examples import Inputs, joined, row_count
 from sigmahat.core.likelihoods import (
     Likelihood,
     Normal,
-    PerPosition,
     make_likelihood,
-    unit_rows,
 )
 from sigmahat.core.modes import differentiating
-from sigmahat.core.network import shaped_outputs, trainable, working_copy
+from sigmahat.core.network import trainable, working_copy
 from sigmahat.core.objective import Objective
 from sigmahat.core.prediction import Prediction, Predictor
-from sigmahat.core.probabilities import label_noise
+from sigmahat.core.probabilities import LARGEST_STD, label_noise
 from sigmahat.core.reading import as_batches
 from sigmahat.core.targets import prepared
 from sigmahat.core.training_rows import TrainingRows
 from sigmahat.core.weighting import Weighting
 from sigmahat.delta import held_out, saving
 from sigmahat.delta.budget import Budget
-from sigmahat.delta.covariance import Covariance
+from sigmahat.delta.choosing import fit_curvature, settled
+from sigmahat.delta.curvature import Curvature
 from sigmahat.delta.diagnostics import Diagnostics, diagnose
-from sigmahat.delta.estimators import ESTIMATORS, REFIT, matrices_of
-from sigmahat.delta.evidence import likeliest_l2
-from sigmahat.delta.fitting import fit_covariance
+from sigmahat.delta.estimators import EIGENPAIRS, ESTIMATORS, REFIT
 from sigmahat.delta.problem import Problem
 from sigmahat.delta.propagation import Quantity, deviations, joint_covariance
-from sigmahat.delta.refit import covariance_with
 from sigmahat.delta.request import Request, checked_l2, checked_rank
 from sigmahat.delta.rows import as_weights
 from sigmahat.delta.subnetwork import Subnetwork, choose_weights
 from sigmahat.delta.variation import DeltaVariation
-
-# Outputs that get a Jacobian row each. Those at many positions also make each row cost more.
-_MOST_ROWS, _MOST_ROWS_AT_POSITIONS = 1024, 256
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Delta(Predictor):
     _network: Subnetwork
     likelihood: Likelihood
-    _covariance: Covariance
+    _curvature: Curvature
     _objective: Objective
     _budget: Budget
     rows: TrainingRows
@@ -71,6 +63,7 @@ class Delta(Predictor):
         groups: Any = None,
         l2: float | str = "auto",
         estimator: str | Sequence[str] = REFIT,
+        curvature: str = "auto",
         rank: int | str = "auto",
         tolerance: float | None = None,
         sketch: bool = False,
@@ -88,7 +81,9 @@ class Delta(Predictor):
         `groups` count as resampled together.
         The other estimators take `l2`, the λ in mean negative log-likelihood + (λ/2)‖ω‖², or infer
         it by marginal likelihood. `rank="auto"` doubles K until the bounds are within `tolerance`
-        of σ. Several estimators share their work: the first is used, and `using` switches.
+        of σ. Where that would be slow or leave them loose, `curvature="auto"` takes `"kronecker"`
+        in place of `"eigenpairs"`, which has no bounds and may ask for `validation` rows.
+        Several estimators share their work: the first is used, and `using` switches.
         `weights` is `"all"`, `"last_layer"` or names of modules. The model is copied and never
         changed. `sketch=True` lets `ggn` and `jackknife` estimate a large GGN from sums of rows.
         """
@@ -107,6 +102,7 @@ class Delta(Predictor):
             Budget.of(memory_gb, next(module.parameters()).device),
             sketch,
             family.needs_noise,
+            curvature,
         )
         if validation is not None and not request.measures_influence:
             raise ValueError(
@@ -119,55 +115,34 @@ class Delta(Predictor):
         choose_weights(module, weights, inputs)
         network = Subnetwork.find(module, inputs)
         examples, family = prepared(module, examples, family, weighting)
-        check_trained(module, examples, family)
         if validation is not None:
             validation = prepared(module, rows.held_out(validation, "validation"), family)[0]
-        fitted = cls(
-            network, *fit_covariance(network, examples, family, request), request.budget, rows
-        )
-        if noise is not None:
-            fitted = fitted._with_influence(noise_factors=[])
-        if validation is not None:
-            fitted = fitted._sized_on(validation, examples)
+        problem = Problem(network.derivatives(inputs), examples, family, request.budget.for_chunks)
+        problem, request = settled(problem, request, validation)
+        problem = problem.after_frozen_layers(request.budget.for_data)
+        check_trained(problem.derivatives.module, problem.examples, family)
+        trained, fitted, objective = fit_curvature(network, problem, request, validation)
         if family.needs_noise:  # every estimator has this noise
-            fitted = replace(fitted, likelihood=fitted._refit.noise_model)
-            fitted = fitted._with_influence(noise_factors=[])
-        return fitted
-
-    def _sized_on(self, validation: Batches, training: Batches) -> "Delta":
-        refit, influence = self._refit, self._covariance.influence
-        assert influence is not None
-
-        def stds_for(inputs: Inputs) -> Tensor:
-            return refit.predict(inputs).epistemic_std.flatten(1)
-
-        module = self._network.derivatives(training.sample.inputs).module
-        sized = held_out.sized(influence, module, refit.noise_model, stds_for, validation, training)
-        return replace(self, _covariance=replace(self._covariance, influence=sized))
-
-    def _with_influence(self, **changes: Any) -> "Delta":
-        if not (influence := self._covariance.influence):
-            return self
-        changed = replace(self._covariance, influence=replace(influence, **changes))
-        return replace(self, _covariance=changed)
-
-    @property
-    def _refit(self) -> "Delta":
-        return self.using(estimator=REFIT)
+            trained = fitted.noise_model(trained)
+        if family.needs_noise or noise is not None:
+            fitted = fitted.without_noise()
+        return cls(network, trained, fitted, objective, request.budget, rows)
 
     @property
     def noise_model(self) -> Likelihood:
         """The likelihood, with the noise that this estimator expects of new rows."""
-        influence = self._covariance.influence
-        if influence and self.estimator == REFIT:
-            return influence.noise_model(self.likelihood)
+        if self.estimator == REFIT:
+            return self._curvature.noise_model(self.likelihood)
         return self.likelihood
 
     def with_seed_share(self, share: float) -> "Delta":
         """With only this share of the part of `refit`'s variance that stands for the seed."""
-        influence = self._covariance.influence
-        assert influence is not None
-        return self._with_influence(seed=share * influence.seed, jitter=share * influence.jitter)
+        return replace(self, _curvature=self._curvature.with_seed_share(share))
+
+    @property
+    def curvature(self) -> str:
+        """`eigenpairs` or `kronecker`."""
+        return self._curvature.name
 
     @property
     def model(self) -> nn.Module:
@@ -176,73 +151,47 @@ class Delta(Predictor):
 
     @property
     def estimator(self) -> str:
-        return self._covariance.estimator
+        return self._curvature.estimator
 
     @property
     def l2(self) -> float:
-        return self._covariance.l2
+        return self._curvature.l2
 
     @property
     def rank(self) -> int:
-        return min(self._covariance.rank, self._network.size)
+        """K. Kronecker curvature has one eigenvalue for each weight."""
+        return min(self._curvature.rank, self._network.size)
 
     @property
     def eigenvalues(self) -> Tensor:
         """The top K of the matrix that the estimator inverts, descending, λ included."""
-        known = self._covariance.inverted.values[: self.rank]
+        known = self._curvature.eigenvalues()
         values = nn.functional.pad(known, (0, self.rank - len(known))) + self.l2
-        return values.to(self._network.weights.dtype)
+        return values.to(next(self.model.parameters()).dtype)
 
     @property
     def diagnostics(self) -> Diagnostics:
-        return diagnose(self._network, self._covariance, self._objective)
+        return diagnose(self._network, self._curvature, self._objective)
 
     def using(
         self, *, estimator: str | None = None, rank: int | None = None, l2: float | None = None
     ) -> "Delta":
         """The same fit with a smaller K, another λ or another of its estimators. Needs no data."""
-        old = self._covariance
-        if estimator is not None:
-            fitted = [e for e in ESTIMATORS if set(matrices_of(e, old.uneven)) <= set(old.spectra)]
-            fitted = [name for name in fitted if name != REFIT or old.influence]
-            require_choice("fitted estimator", estimator, fitted)
-        new = covariance_with(
-            old,
-            estimator=estimator or old.estimator,
-            rank=old.rank if rank is None else checked_rank(rank),
-        )
-        for spectrum in (old.spectra[name] for name in new.matrices):
-            if new.rank > len(spectrum.values) and not spectrum.complete:
-                raise ValueError(
-                    f"rank is {new.rank}, but the fit holds {len(spectrum.values)} eigenpairs. "
-                    "Fit again with the larger rank."
-                )
-        new = new if l2 is None else new.damped(checked_l2(l2))
-        spectrum = new.inverted
-        rounding = torch.finfo(spectrum.vectors.dtype).eps * float(spectrum.values[0])
-        if new.damping < old.damping and l2 is not None and rounding > 0.01 * new.l2:
-            warnings.warn(
-                f"λ = {new.l2:.2g} is too small for the precision of this fit, which was chosen "
-                f"for a larger one. Fit again with l2={new.l2:.2g}.",
-                stacklevel=2,
-            )
-        return replace(self, _covariance=new)
+        rank = None if rank is None else checked_rank(rank)
+        l2 = None if l2 is None else checked_l2(l2)
+        return replace(self, _curvature=self._curvature.using(estimator, rank, l2))
 
     def alone(self) -> "Delta":
         """The same fit without what only its other estimators need, so that it saves small."""
-        old = self._covariance
-        spectra = {name: old.spectra[name] for name in old.matrices}
-        influence = old.influence if self.estimator == REFIT else None
-        return replace(self, _covariance=replace(old, spectra=spectra, influence=influence))
+        return replace(self, _curvature=self._curvature.alone())
 
     @differentiating()
     def tune_l2(self, validation: Any = None) -> "Delta":
         """The same fit with λ chosen by the NLL of held-out data, or else by marginal likelihood.
         `refit` has measured a better λ than that already, and keeps it."""
-        covariance, norm = self._covariance, self._network.squared_norm
-        l2 = covariance.damping
+        curvature, l2 = self._curvature, self._curvature.damping
         if self.estimator != REFIT:
-            l2 = likeliest_l2(covariance.inverted, covariance.rank, covariance.count, norm)
+            l2 = curvature.likeliest_l2(self._network.squared_norm)
         if validation is None:
             return self.using(l2=l2)
         unseen = self.rows.held_out(validation, "validation")
@@ -250,7 +199,7 @@ class Delta(Predictor):
         examples = prepared(derivatives.module, unseen, self.likelihood)[0]
         problem = Problem(derivatives, examples, self.noise_model, self._budget.for_chunks)
         logits_for = partial(self._quantity, outputs=None, scale="logit")
-        return self.using(l2=held_out.best_l2(problem, logits_for, covariance.damped(l2)))
+        return self.using(l2=held_out.best_l2(problem, logits_for, curvature.damped(l2)))
 
     def predict(
         self, inputs: Any, *, outputs: Sequence[int] | None = None, scale: str = "probability"
@@ -270,14 +219,14 @@ class Delta(Predictor):
         """Predict for many results of `using` in one pass over the inputs."""
         if not variants or any(each._network is not self._network for each in variants):
             raise ValueError("The variants must all come from this fit's using().")
-        covariances, room = [each._covariance for each in variants], self._budget.for_chunks
+        curvatures, room = [each._curvature for each in variants], self._budget.for_chunks
 
         def for_batch(batch: Inputs) -> Iterator[Prediction]:
             derivatives, quantity = (
                 self._network.derivatives(batch),
                 self._quantity(batch, outputs, scale),
             )
-            raw, stds = deviations(derivatives, batch, quantity, covariances, room)
+            raw, stds = deviations(derivatives, batch, quantity, curvatures, room)
             for each, std in zip(variants, stds, strict=True):
                 p = each._prediction(raw, std, quantity)
                 yield p.shaped(self.likelihood, derivatives.module, batch) if outputs is None else p
@@ -287,10 +236,13 @@ class Delta(Predictor):
 
     def _prediction(self, raw: Tensor, stds: Tensor, quantity: Quantity) -> Prediction:
         std, lower, upper = stds
+        if not self._curvature.has_bounds:
+            limited = quantity.is_probability and self._curvature.saturates
+            lower, upper = std * 0, torch.full_like(std, LARGEST_STD if limited else torch.inf)
         if quantity.is_raw and not isinstance(self.likelihood, Normal):
             return Prediction(raw[:, quantity.columns].to(std), std, std * 0, lower, upper)
         mean = self.likelihood.mean(raw)[:, quantity.columns]
-        if quantity.is_probability and self._covariance.saturates:
+        if quantity.is_probability and self._curvature.saturates:
             noise = label_noise(mean, std)
         else:
             noise = self.noise_model.noise_variance(raw)[:, quantity.columns].sqrt()
@@ -306,67 +258,47 @@ class Delta(Predictor):
         derivatives = self._network.derivatives(inputs)
         quantity = self._quantity(inputs, outputs, scale)
         count = row_count(inputs) * len(quantity.columns)
-        needed = count * (derivatives.size + count) * self._covariance.inverted.vectors.itemsize
+        needed = count * (derivatives.size + count) * self._curvature.dtype.itemsize
         job = f"The joint covariance of {count:,} values"
         self._budget.require(needed + room, job, "pass fewer inputs or outputs")
-        return joint_covariance(derivatives, inputs, quantity, self._covariance, room)
+        return joint_covariance(derivatives, inputs, quantity, self._curvature, room)
 
     def variation(self) -> DeltaVariation:
         quantity = partial(self._quantity, outputs=None, scale="probability")
         room = self._budget.for_chunks
-        return DeltaVariation(self._network, self._covariance, self.noise_model, quantity, room)
+        return DeltaVariation(self._network, self._curvature, self.noise_model, quantity, room)
 
     def sample_weights(self, count: int, seed: int = 0) -> dict[str, Tensor]:
         """Draws [count, *shape] of the chosen weights from N(ω, Σ), by name."""
-        network, covariance = self._network, self._covariance
+        network, curvature = self._network, self._curvature
         job = f"Drawing {count:,} sets of weights"
         self._budget.require(32 * count * network.size, job, "draw fewer at a time")
         generator = torch.Generator().manual_seed(seed)
         noise = torch.randn(count, network.size, generator=generator).to(network.weights)
-        offsets = noise * covariance.flat_variance**0.5
-        offsets[:, network.live] = covariance.root(noise[:, network.live], transposed=True).to(
-            noise
-        )
+        offsets = noise * curvature.flat_variance**0.5
+        offsets[:, network.live] = curvature.root(noise[:, network.live], transposed=True).to(noise)
         chosen = trainable(network.module)
         draws = as_weights(network.weights + offsets, chosen.values())
         return {name: draw.contiguous() for name, draw in zip(chosen, draws, strict=True)}
 
     def _quantity(self, inputs: Inputs, outputs: Sequence[int] | None, scale: str) -> Quantity:
-        require_choice("scale", scale, ("probability", "logit"))
-        family, module = self.likelihood, self._network.derivatives(inputs).module
-        width = family.mean(shaped_outputs(module, inputs).reshape(2, -1)).shape[1]
-        columns = (
-            torch.arange(width) if outputs is None else torch.as_tensor(outputs).flatten().cpu()
-        )
-        whole = columns.dtype in (torch.int32, torch.int64)
-        if not (whole and len(columns) and 0 <= columns.min() <= columns.max() < width):
-            raise ValueError(f"outputs must list numbers from 0 to {width - 1}, not {outputs}.")
-        most = _MOST_ROWS_AT_POSITIONS if isinstance(family, PerPosition) else _MOST_ROWS
-        if scale == "logit":
-            return Quantity(torch.clone, unit_rows, columns.long(), False, len(columns) > most)
-        return Quantity(
-            family.mean,
-            family.mean_jacobian,
-            columns.long(),
-            family.classifies,
-            len(columns) > most,
-        )
+        derivatives, most = self._network.derivatives(inputs), self._curvature.most_rows
+        return Quantity.of(self.likelihood, derivatives, inputs, most, outputs, scale)
 
     def stored(self) -> storage.Stored:
-        parts = (self._network, self.likelihood, self._covariance, self._objective)
-        return storage.Stored(*saving.pack(*parts)).beside(self.rows.stored())
+        parts = (self._network, self.likelihood, self._curvature, self._objective)
+        return saving.pack(*parts).beside(self.rows.stored())
 
     @classmethod
     @differentiating()
     def restore(cls, stored: storage.Stored, model: nn.Module, memory_gb: float | None) -> "Delta":
         parts = saving.unpack(stored, _private_copy(model))
-        budget = Budget.of(memory_gb, parts[0].weights.device)
+        budget = Budget.of(memory_gb, next(parts[0].module.parameters()).device)
         return cls(*parts, budget, TrainingRows.restore(stored))
 
     def __repr__(self) -> str:
-        return (
-            f"Delta({self.estimator}, {self.likelihood.name}, rank={self.rank}, l2={self.l2:.3g})"
-        )
+        kind = f"rank={self.rank}" if self.curvature == EIGENPAIRS else self.curvature
+        return f"Delta({self.estimator}, {self.likelihood.name}, {kind}, l2={self.l2:.3g})"
 
 
 def _private_copy(model: nn.Module, device: torch.device | str | None = None) -> nn.Module:

@@ -32,11 +32,11 @@ from sigmahat.core.likelihoods import Likelihood
 from sigmahat.core.modes import differentiable_rnns, differentiating, twice_differentiable
 from sigmahat.core.network import call, duplicate, trainable
 from sigmahat.core.probabilities import smooth_saturated_variance
-from sigmahat.delta.covariance import Covariance
+from sigmahat.delta.curvature import Curvature
 from sigmahat.delta.derivatives import Derivatives, differentiable, vectorised
 from sigmahat.delta.last_layer import LastLayer, mean_directions
-from sigmahat.delta.pushforward import Draws, moves, summed_squares
-from sigmahat.delta.quadratic_forms import QuadraticForm, quadratic_form
+from sigmahat.delta.pushforward import Draws, summed_squares
+from sigmahat.delta.quadratic_forms import QuadraticForm
 from sigmahat.delta.rows import as_row
 
 _ROW_FLOATS = 2**24  # of Jacobian rows at once
@@ -144,7 +144,7 @@ class ByDraws(ByAutograd):
 
     def _for_rows(self, inputs: Inputs, needs_graph: bool) -> tuple[Tensor, Tensor, Tensor]:
         family, raw = self.likelihood, raw_outputs(self.network, inputs, self.likelihood)
-        flat, moved = moves(self.network, inputs, family.mean, needs_graph)
+        flat, moved = self._draws.moves(self.network, inputs, family.mean, needs_graph)
         variance = summed_squares(map(moved, self._draws))
         scales = family.noise_variance(flat) + 1e-100 if family.classifies else flat.new_ones(())
         return raw, scales.expand_as(variance), variance / scales.square()
@@ -152,7 +152,7 @@ class ByDraws(ByAutograd):
 
 def delta_moments(
     derivatives: Derivatives,
-    covariance: Covariance,
+    curvature: Curvature,
     likelihood: Likelihood,
     draws: Draws | None,
     sample: Inputs,
@@ -160,8 +160,8 @@ def delta_moments(
     network = duplicate(derivatives.module)
     probe = differentiable(probe_of(sample), network)
     if draws:
-        return DeltaMoments(ByDraws(network, likelihood, draws), likelihood, covariance.saturates)
-    form = quadratic_form(covariance, derivatives)
+        return DeltaMoments(ByDraws(network, likelihood, draws), likelihood, curvature.saturates)
+    form = curvature.quadratic_form()
     last = LastLayer.find(network, likelihood, form, probe)
     linearised = last or ByRows(network, likelihood, form, probe)
-    return DeltaMoments(linearised, likelihood, covariance.saturates)
+    return DeltaMoments(linearised, likelihood, curvature.saturates)

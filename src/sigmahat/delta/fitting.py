@@ -2,18 +2,19 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from sigmahat.core.examples import Batches, spread_over, spread_rows
-from sigmahat.core.likelihoods import Gaussian, Likelihood
-from sigmahat.core.loss import mean_squared_errors
+from sigmahat.core.examples import Inputs, spread_over, spread_rows
 from sigmahat.core.objective import Objective, with_penalty
 from sigmahat.core.quick_products import quick_products
+from sigmahat.delta import held_out
 from sigmahat.delta.covariance import Covariance
+from sigmahat.delta.eigenpairs import Eigenpairs
 from sigmahat.delta.estimators import REFIT
 from sigmahat.delta.evidence import likeliest_l2
 from sigmahat.delta.group_sums import GroupSurvey
@@ -24,40 +25,32 @@ from sigmahat.delta.linear_model import LinearModel
 from sigmahat.delta.problem import Problem
 from sigmahat.delta.propagation import Quantity, deviations
 from sigmahat.delta.refit import covariance_with
-from sigmahat.delta.request import LEAST_AUTO_RANK, Request
+from sigmahat.delta.request import LEAST_AUTO_RANK, TYPICAL_AUTO_RANK, Request
 from sigmahat.delta.row_matrix import RowMatrix, Survey, survey_ggn, survey_gradients
 from sigmahat.delta.spectrum import Spectrum
 from sigmahat.delta.subnetwork import Subnetwork
 
 _FIRST_AUTO_RANK = 64
-_TYPICAL_AUTO_RANK = 512
 _SMALL_WORK = 10**9  # multiply-adds, for which float64 costs nothing worth saving
 _FLOAT32_LIMIT = 8e4  # λ₁/λ up to which float32 rounding moves no σ by more than about 0.5%
 
 
-def fit_covariance(
-    network: Subnetwork, examples: Batches, likelihood: Likelihood, request: Request
-) -> tuple[Likelihood, Covariance, Objective]:
-    """The likelihood is the one that training saw: a noise that was not given is that of the
-    training residuals. The first estimator's covariance holds every spectrum."""
-    inputs, count, budget = examples.sample.inputs, examples.count, request.budget
-    problem = Problem(
-        derivatives := network.derivatives(inputs), examples, likelihood, budget.for_chunks
-    )
-    request = replace(request, uneven=problem.is_uneven)
-    problem = replace(problem, most_ggn_rows=request.most_ggn_rows(problem))
-    request.require_room(problem, derivatives.dtype)  # before the first pass
-    if likelihood.needs_noise:
-        errors = mean_squared_errors(derivatives.module, examples, likelihood)
-        problem = replace(problem, likelihood=Gaussian.from_squared_errors(errors))
+def fit_eigenpairs(
+    network: Subnetwork, problem: Problem, request: Request, unseen: Problem | None
+) -> tuple[Eigenpairs, Objective] | None:
+    """The first estimator's covariance holds every spectrum. None if the bounds stay loose, and
+    the request leaves the curvature open."""
+    derivatives, count = problem.derivatives, problem.count
     with quick_products(derivatives.device):
         gradients, surveys = _surveys(problem, request)
         search = _Search(problem, surveys, request, network, gradients.mean_row)
         found = search.run(_precision(problem, list(surveys.values()), search.first_l2))
+        if found.excess and request.curvature == "auto":
+            return None
         influence = None
         if request.measures_influence:
             model = search.linear_model(found.spectra)
-            influence = measure_influence(problem, model, network.drawn_weights(inputs))
+            influence = measure_influence(problem, model, network.drawn_weights())
     _warn_if_doubtful(found, request.rounding_allowed)
     gradient = torch.zeros_like(network.weights, dtype=torch.float64)
     gradient[network.live] = gradients.mean_row
@@ -74,7 +67,18 @@ def fit_covariance(
         request.uneven,
     )
     objective = with_penalty(gradients.mean_nll, gradient, network.weights, l2)
-    return problem.likelihood, covariance_with(covariance), objective
+    fitted = Eigenpairs(covariance_with(covariance))
+    if influence and unseen:
+        variances_for = partial(_variances, unseen, fitted.using(REFIT, None, None))
+        fitted = fitted.with_influence(held_out.sized(influence, variances_for, problem, unseen))
+    return fitted, objective
+
+
+def _variances(problem: Problem, curvature: Eigenpairs, inputs: Inputs) -> Tensor:
+    derivatives = problem.derivatives
+    quantity = Quantity.of(problem.likelihood, derivatives, inputs, curvature.most_rows)
+    stds = deviations(derivatives, inputs, quantity, [curvature], problem.chunk_bytes)[1]
+    return stds[0, 0].double().square()
 
 
 def _surveys(problem: Problem, request: Request) -> tuple[Survey, dict[str, Survey]]:
@@ -130,7 +134,7 @@ class _Search:
         problem, request, l2 = self.problem, self.request, self.first_l2
         request.require_room(problem, dtype)
         largest = request.largest_rank(problem, dtype)
-        solvers = self._solvers(dtype, request.rank or min(_TYPICAL_AUTO_RANK, largest))
+        solvers = self._solvers(dtype, request.rank or min(TYPICAL_AUTO_RANK, largest))
         rank = request.rank or min(_FIRST_AUTO_RANK, largest)
         while True:
             drafts = {name: solver.draft(rank, l2) for name, solver in solvers.items()}
@@ -199,7 +203,8 @@ def _relative_errors(problem: Problem, covariances: Sequence[Covariance]) -> lis
     columns = spread_over(width, width if width <= 128 else 32)
     quantity = Quantity(likelihood.mean, likelihood.mean_jacobian, columns)
     probe = spread_rows(problem.examples.sample.inputs, 128 if width <= 128 else 32)
-    _, stds = deviations(derivatives, probe, quantity, covariances, problem.chunk_bytes)
+    curvatures = list(map(Eigenpairs, covariances))
+    _, stds = deviations(derivatives, probe, quantity, curvatures, problem.chunk_bytes)
     estimate, lower, upper = stds.double().flatten(2).unbind(1)
     return ((upper - lower).norm(dim=1) / 2 / estimate.norm(dim=1)).nan_to_num().tolist()
 
@@ -209,7 +214,8 @@ def _warn_if_doubtful(found: _Found, allowed: float) -> None:
     if found.excess:
         doubts.append(
             f"At rank {found.rank}, the most that fits in memory, the bounds are still "
-            f"±{found.excess:.0%}. Raise memory_gb or choose fewer weights to tighten them."
+            f"±{found.excess:.0%}. Raise memory_gb or choose fewer weights to tighten them, or "
+            "pass validation= and curvature='kronecker'."
         )
     for name, spectrum in found.spectra.items():
         rounding = 0 if spectrum.vectors.dtype == torch.float64 else spectrum.rounding(found.l2)
@@ -219,4 +225,4 @@ def _warn_if_doubtful(found: _Found, allowed: float) -> None:
                 "so the bounds may not hold. Raise memory_gb, or use a float64 model."
             )
     for doubt in doubts:
-        warnings.warn(doubt, stacklevel=5)
+        warnings.warn(doubt, stacklevel=6)

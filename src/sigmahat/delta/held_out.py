@@ -6,17 +6,16 @@ between the two mean squared errors measures the epistemic variance, without any
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from sigmahat.core.examples import Batches, Examples, Inputs
-from sigmahat.core.likelihoods import Likelihood
-from sigmahat.core.loss import evaluated
+from sigmahat.core.examples import Inputs
+from sigmahat.core.loss import BatchLoss, evaluated
 from sigmahat.core.noise import noise_factors
 from sigmahat.core.targets import weights_of
-from sigmahat.delta.covariance import Covariance
+from sigmahat.delta.curvature import Curvature
 from sigmahat.delta.influence import Influence
 from sigmahat.delta.problem import Problem
 from sigmahat.delta.propagation import Quantity, deviations
@@ -27,47 +26,79 @@ TRUST = 0.3
 """The weight of a precisely measured gap, for as long as it roughly agrees with the estimate."""
 AGREEMENT = 3.0
 """The factor in variance, beyond the gap's own uncertainty, past which the gap alone decides."""
-_SAMPLE = 20_000  # training rows, to set beside the held-out ones
+TRAINING_ROWS = 20_000  # to set beside the held-out ones
+
+
+def error_table(loss: BatchLoss, variances: Tensor | None = None) -> Tensor:
+    """[n, 4, targets]: which count, their squared errors, noises and epistemic `variances`."""
+    family, known = loss.likelihood, (loss.weights > 0).double()
+    noise = family.noise_variance(loss.outputs)
+    both = map(family.by_target, (noise, noise if variances is None else variances))
+    table = torch.stack([known, loss.squared_errors, *both], dim=1)[known.any(1)]
+    return (table * table[:, :1]).sum(2, keepdim=True) if family.classifies else table
+
+
+@dataclass(frozen=True)
+class Errors:
+    """The tables of training and of held-out rows, and each row's totals over its targets."""
+
+    seen: Tensor
+    unseen: Tensor
+    classifies: bool
+
+    @property
+    def units(self) -> Tensor:
+        """Each target's held-out error, so that none counts more for its scale."""
+        known, errors = self.unseen[:, 0], self.unseen[:, 1]
+        if self.classifies:
+            return errors.new_ones(())
+        return (errors * known).sum(0).clamp_min(1e-300) / known.sum(0)
+
+    @property
+    def training(self) -> Tensor:
+        return self._totals(self.seen, 1)
+
+    @property
+    def held_out(self) -> Tensor:
+        return self._totals(self.unseen, 1)
+
+    @property
+    def variances(self) -> Tensor:
+        return self._totals(self.unseen, 3)
+
+    def _totals(self, table: Tensor, part: int) -> Tensor:
+        shares = 1 if self.classifies else table[:, 0] / table[:, 0].mean(0)
+        return (table[:, part] * shares / self.units).nansum(1)
 
 
 def sized(
     influence: Influence,
-    module: nn.Module,
-    noise_model: Likelihood,
-    stds_for: Callable[[Inputs], Tensor],
-    validation: Batches,
-    training: Batches,
+    variances_for: Callable[[Inputs], Tensor],
+    training: Problem,
+    held_out: Problem,
 ) -> Influence:
-    """With the gain and the noise that `validation` asks for. `stds_for` gives the epistemic σ."""
-
-    def measured(batch: Examples, held_out: bool) -> Tensor:
-        """[n, 4, targets]: which count, their squared errors, noises and epistemic variances."""
-        loss = evaluated(module, batch, noise_model)
-        noise = noise_model.noise_variance(loss.outputs)
-        variances = noise, stds_for(batch.inputs).double().square() if held_out else noise
-        known = (loss.weights > 0).double()
-        parts = [known, loss.squared_errors, *map(noise_model.by_target, variances)]
-        table = torch.stack(parts, dim=1)[known.any(1)]
-        return (table * table[:, :1]).sum(2, keepdim=True) if noise_model.classifies else table
-
-    seen = torch.cat([measured(batch, False) for batch in training.spread(_SAMPLE).each()])
-    unseen = torch.cat([measured(batch, True) for batch in validation.each()])
-    known, errors, noise, variances = unseen.unbind(1)
-    units = (
-        1 if noise_model.classifies else (errors * known).sum(0).clamp_min(1e-300) / known.sum(0)
-    )
-
-    def totals(table: Tensor, part: int) -> Tensor:
-        shares = 1 if noise_model.classifies else table[:, 0] / table[:, 0].mean(0)
-        return (table[:, part] * shares / units).nansum(1)
-
+    """With the gain and the noise that held-out rows ask for, given their epistemic variances."""
+    family, seen, unseen = influence.noise_model(training.likelihood), [], []
+    for batch in training.examples.spread(TRAINING_ROWS).each():
+        seen.append(error_table(evaluated(training.derivatives.module, batch, family)))
+    for batch in held_out.examples.each():
+        loss = evaluated(held_out.derivatives.module, batch, family)
+        unseen.append(error_table(loss, variances_for(batch.inputs)))
+    both = Errors(torch.cat(seen), torch.cat(unseen), family.classifies)
     # Augmented rows are harder than the held-out ones, so no gap between them says anything.
-    gap = totals(unseen, 3), totals(unseen, 1), totals(seen, 1)
-    gain = gain_for(*gap) if training.draws == 1 else 1.0
+    is_plain = training.examples.draws == 1
+    gain = gain_for(both.variances, both.held_out, both.training) if is_plain else 1.0
     if factors := influence.noise_factors:
+        known, errors, noise, variances = both.unseen.unbind(1)
         further = noise_factors(errors, noise, gain * variances, known)
         factors = (further * noise.new_tensor(factors)).tolist()
     return replace(influence, gain=gain, noise_factors=factors)
+
+
+def gap_between(held_out: Tensor, training: Tensor) -> tuple[float, float]:
+    """That of their means, and its standard error."""
+    errors = (float(e.std().nan_to_num()) / len(e) ** 0.5 for e in (held_out, training))
+    return float(held_out.mean() - training.mean()), math.hypot(*errors)
 
 
 def gain_for(variances: Tensor, held_out: Tensor, training: Tensor) -> float:
@@ -76,8 +107,7 @@ def gain_for(variances: Tensor, held_out: Tensor, training: Tensor) -> float:
     predicted = float(variances.mean()) / VARIANCE_PER_GAP
     if not predicted or min(len(held_out), len(training)) < 2:
         return 1.0
-    gap = float(held_out.mean() - training.mean()) / predicted
-    error = math.hypot(*(float(e.std()) / len(e) ** 0.5 for e in (held_out, training))) / predicted
+    gap, error = (each / predicted for each in gap_between(held_out, training))
     # A few rows may by chance all have small errors, and so seem precise.
     weight = TRUST / (1 + (2 * max(error, 2 / len(held_out) ** 0.5) / max(gap, 1)) ** 2)
     nudged = max(gap, error, 1e-6) ** weight
@@ -85,9 +115,7 @@ def gain_for(variances: Tensor, held_out: Tensor, training: Tensor) -> float:
     return min(max(nudged, least), most)
 
 
-def best_l2(
-    held_out: Problem, logits_for: Callable[[Inputs], Quantity], start: Covariance
-) -> float:
+def best_l2(held_out: Problem, logits_for: Callable[[Inputs], Quantity], start: Curvature) -> float:
     """The λ with the lowest predictive loss, on a grid around that of `start`."""
     grid = [start.damped(start.l2 * 10 ** (step / 4)) for step in range(-8, 21)]
     totals, family = torch.zeros(len(grid), dtype=torch.float64), held_out.likelihood

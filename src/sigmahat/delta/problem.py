@@ -1,13 +1,14 @@
 """What curvature is computed from: a model's derivatives, its training data and their loss."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from sigmahat.core.examples import Batches
-from sigmahat.core.likelihoods import Likelihood
-from sigmahat.core.loss import BatchLoss
+from sigmahat.core.examples import Batches, probe_of
+from sigmahat.core.features import resumed
+from sigmahat.core.likelihoods import Gaussian, Likelihood
+from sigmahat.core.loss import BatchLoss, mean_squared_errors
 from sigmahat.delta.derivatives import Derivatives, Pullback
 
 QUICK_GGN = 10**9
@@ -33,6 +34,23 @@ class Problem:
     def is_uneven(self) -> bool:
         """Whether rows have weights or groups, so that their gradients' scatter is no curvature."""
         return self.examples.groups is not None or self.examples.sample.weights is not None
+
+    def after_frozen_layers(self, room: int) -> "Problem":
+        """The same problem on the features that they give, if those fit in `room` bytes."""
+        own = self.derivatives
+        rows = max(1, self.chunk_bytes // (4 * own.activation_bytes))
+        if not (found := resumed([own.module], self.examples, room, rows)):
+            return self
+        (rest,), examples = found
+        derivatives = Derivatives(rest, probe_of(examples.inputs))
+        return replace(self, derivatives=derivatives, examples=examples)
+
+    def with_noise(self) -> "Problem":
+        """A noise that was not given is that of the training residuals."""
+        if not self.likelihood.needs_noise:
+            return self
+        errors = mean_squared_errors(self.derivatives.module, self.examples, self.likelihood)
+        return replace(self, likelihood=Gaussian.from_squared_errors(errors))
 
     def losses(
         self, size: int, rows: Tensor | None = None

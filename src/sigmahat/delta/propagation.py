@@ -1,21 +1,24 @@
 """Carry the weights' covariance to the outputs: σ² = diag(F Σ Fᵀ), in one pass for many Σ."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from sigmahat.core.choices import require_choice
 from sigmahat.core.examples import Inputs, row_count, spans, take_rows
-from sigmahat.core.likelihoods import unit_rows
+from sigmahat.core.likelihoods import Likelihood, PerPosition, unit_rows
+from sigmahat.core.network import shaped_outputs
 from sigmahat.core.probabilities import LARGEST_STD, saturated_std
 from sigmahat.core.progress import progress_bar
 from sigmahat.core.quick_products import quick_products
-from sigmahat.delta.covariance import Covariance, Projected
+from sigmahat.delta.curvature import Curvature
 from sigmahat.delta.derivatives import Derivatives, Pullback
-from sigmahat.delta.pushforward import Draws, pushed_forward
+from sigmahat.delta.pushforward import pushed_forward
 from sigmahat.delta.row_matrix import column_grid
-from sigmahat.delta.rows import mix
+
+_MOST_ROWS_AT_POSITIONS = 256  # outputs at many positions also make each row cost more
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,32 @@ class Quantity:
     """Then the largest entry of a Jacobian row is p(1 − p), and the rest gives the log-odds'."""
     by_draws: bool = False
     """Whether the columns are too many for a Jacobian row each. There are then no bounds."""
+
+    @classmethod
+    def of(
+        cls,
+        family: Likelihood,
+        derivatives: Derivatives,
+        inputs: Inputs,
+        most_rows: int,
+        outputs: Sequence[int] | None = None,
+        scale: str = "probability",
+    ) -> "Quantity":
+        """The mean, or the raw outputs. Up to `most_rows` columns get a Jacobian row each."""
+        require_choice("scale", scale, ("probability", "logit"))
+        width = family.mean(shaped_outputs(derivatives.module, inputs).reshape(2, -1)).shape[1]
+        columns = (
+            torch.arange(width) if outputs is None else torch.as_tensor(outputs).flatten().cpu()
+        )
+        whole = columns.dtype in (torch.int32, torch.int64)
+        if not (whole and len(columns) and 0 <= columns.min() <= columns.max() < width):
+            raise ValueError(f"outputs must list numbers from 0 to {width - 1}, not {outputs}.")
+        if isinstance(family, PerPosition):
+            most_rows = min(most_rows, _MOST_ROWS_AT_POSITIONS)
+        by_draws = len(columns) > most_rows
+        if scale == "logit":
+            return cls(torch.clone, unit_rows, columns.long(), False, by_draws)
+        return cls(family.mean, family.mean_jacobian, columns.long(), family.classifies, by_draws)
 
     @property
     def is_raw(self) -> bool:
@@ -46,31 +75,11 @@ class Chunk:
     scales: Tensor
     """[R, n] in float64. The directions are divided by these, or the tiniest would underflow."""
 
-    def project(
-        self, vectors: Mapping[str, Tensor], dtype: torch.dtype
-    ) -> tuple[dict[str, Projected], Tensor]:
-        """The Jacobian rows as each set of vectors sees them, and each row's direction [R, n]."""
-        scales, order = self.scales.sort(dim=0)
-        directions = self.directions.take_along_dim(order[..., None], dim=0)
-        # Probabilities sum to one, so the likeliest class's row follows from the others.
-        weights = -scales[:-1] / scales[-1]
-        follows = (
-            len(weights) and (mix(directions[:-1], weights) - directions[-1]).abs().max() < 1e-12
-        )
-        rows = self.pullback(directions[:-1] if follows else directions)
-        norms = rows.squared_norms(dtype)
-        products = {name: rows.times(each) for name, each in vectors.items()}
-        if follows:
-            norms = torch.cat([norms, rows.mixed(weights).squared_norms(dtype)])
-            products = {name: torch.cat([p, mix(p, weights)]) for name, p in products.items()}
-        flat = {name: each.flatten(0, 1) for name, each in products.items()}
-        return {name: Projected(norms.flatten(), p, p.square()) for name, p in flat.items()}, order
-
 
 def jacobian_chunks(
-    derivatives: Derivatives, inputs: Inputs, quantity: Quantity, row_bytes: int, room: int
+    derivatives: Derivatives, inputs: Inputs, quantity: Quantity, size: int, at_once: int
 ) -> Iterator[Chunk]:
-    size, at_once = derivatives.chunks(len(quantity.columns), row_bytes, room, inputs)
+    """Of `size` examples and `at_once` columns."""
     with progress_bar("Error bars", row_count(inputs), "inputs") as bar:
         for span in spans(row_count(inputs), size):
             outputs, pullback = derivatives.at(take_rows(inputs, span))
@@ -96,27 +105,20 @@ def deviations(
     derivatives: Derivatives,
     inputs: Inputs,
     quantity: Quantity,
-    covariances: Sequence[Covariance],
+    curvatures: Sequence[Curvature],
     room: int,
 ) -> tuple[Tensor, Tensor]:
-    """Raw outputs [n, width], and σ with its bounds [covariances, 3, n, columns], on the CPU."""
+    """Raw outputs [n, width], and σ with its bounds [curvatures, 3, n, columns], on the CPU."""
     if quantity.by_draws:
-        return _deviations_by_draws(derivatives, inputs, quantity, covariances, room)
-    vectors, outputs = {}, {}
-    for name in {name for each in covariances for name in each.matrices}:
-        widest = max((c for c in covariances if name in c.matrices), key=lambda c: c.rank)
-        vectors[name] = widest.truncated[name].vectors
-    dtype, count = covariances[0].inverted.vectors.dtype, row_count(inputs)
-    row_bytes = 6 * sum(each.shape[1] for each in vectors.values()) * dtype.itemsize + 1000
-    stds = torch.empty(len(covariances), 3, count, len(quantity.columns), dtype=derivatives.dtype)
+        return _deviations_by_draws(derivatives, inputs, quantity, curvatures, room)
+    gauge, outputs = type(curvatures[0]).gauge(curvatures, derivatives), {}
+    shape = len(curvatures), 3, row_count(inputs), len(quantity.columns)
+    stds, sizes = torch.empty(shape, dtype=derivatives.dtype), gauge.chunks(shape[3], room, inputs)
     with quick_products(derivatives.device):
-        for chunk in jacobian_chunks(derivatives, inputs, quantity, row_bytes, room):
-            seen, order = chunk.project(vectors, dtype)
-            unscaled = torch.stack([covariance.deviations(seen) for covariance in covariances])
-            unscaled = unscaled.unflatten(2, order.shape)
-            unscaled = unscaled.take_along_dim(order.argsort(dim=0)[None, None], dim=2)
-            for result, std, covariance in zip(stds, unscaled, covariances, strict=True):
-                scaled = _scaled(std, chunk.scales, quantity, covariance)
+        for chunk in jacobian_chunks(derivatives, inputs, quantity, *sizes):
+            unscaled = gauge.deviations(chunk.pullback, chunk.directions, chunk.scales)
+            for result, std, curvature in zip(stds, unscaled, curvatures, strict=True):
+                scaled = _scaled(std, chunk.scales, quantity, curvature)
                 result[:, chunk.examples, chunk.columns] = scaled.mT
             outputs[chunk.examples.start] = chunk.outputs.cpu()
     return torch.cat(list(outputs.values())), stds
@@ -126,13 +128,13 @@ def _deviations_by_draws(
     derivatives: Derivatives,
     inputs: Inputs,
     quantity: Quantity,
-    covariances: Sequence[Covariance],
+    curvatures: Sequence[Curvature],
     room: int,
 ) -> tuple[Tensor, Tensor]:
     count, columns, outputs = row_count(inputs), quantity.columns, []
-    draws = [Draws(each, derivatives, room // len(covariances)) for each in covariances]
-    stds = torch.empty(len(covariances), 1, count, len(columns), dtype=derivatives.dtype)
-    size = derivatives.chunks(1, 2 * derivatives.activation_bytes, room, inputs)[0]
+    draws = [each.draws(derivatives, room // len(curvatures)) for each in curvatures]
+    stds = torch.empty(len(curvatures), 1, count, len(columns), dtype=derivatives.dtype)
+    size = draws[0].examples_at_once(inputs, room)
     with quick_products(derivatives.device), progress_bar("Error bars", count, "inputs") as bar:
         for span in spans(count, size):
             raw, found = pushed_forward(
@@ -141,18 +143,18 @@ def _deviations_by_draws(
             require_finite(raw)
             values = quantity.function(raw)[:, columns]
             slopes = (values * (1 - values)).clamp_min(1e-300) if quantity.is_probability else 1
-            for result, std, covariance in zip(stds, found[..., columns], covariances, strict=True):
+            for result, std, curvature in zip(stds, found[..., columns], curvatures, strict=True):
                 result[:, span] = _scaled(
-                    (std / slopes)[None], torch.as_tensor(slopes), quantity, covariance
+                    (std / slopes)[None], torch.as_tensor(slopes), quantity, curvature
                 )
             outputs.append(raw.cpu())
             bar.update(len(raw))
     return torch.cat(outputs), stds.expand(-1, 3, -1, -1)
 
 
-def _scaled(stds: Tensor, scales: Tensor, quantity: Quantity, covariance: Covariance) -> Tensor:
+def _scaled(stds: Tensor, scales: Tensor, quantity: Quantity, curvature: Curvature) -> Tensor:
     """From σ and its bounds [3, R, n] along a chunk's directions to those of the quantity."""
-    if not (quantity.is_probability and covariance.saturates):
+    if not (quantity.is_probability and curvature.saturates):
         return stds * scales
     estimate = saturated_std(scales, stds[0].double())
     # The bounds keep their ratio to σ, which saturation could only shrink.
@@ -160,17 +162,18 @@ def _scaled(stds: Tensor, scales: Tensor, quantity: Quantity, covariance: Covari
 
 
 def joint_covariance(
-    derivatives: Derivatives, inputs: Inputs, quantity: Quantity, covariance: Covariance, room: int
+    derivatives: Derivatives, inputs: Inputs, quantity: Quantity, curvature: Curvature, room: int
 ) -> Tensor:
     """F Σ Fᵀ as [n, columns, n, columns], on the CPU."""
     shape = (row_count(inputs), len(quantity.columns))
-    roots = covariance.inverted.vectors.new_empty(*shape, derivatives.size)
+    roots = torch.empty(*shape, derivatives.size, dtype=curvature.dtype, device=derivatives.device)
+    sizes = derivatives.chunks(shape[1], 24 * derivatives.size, room, inputs)
     with quick_products(derivatives.device):
-        for chunk in jacobian_chunks(derivatives, inputs, quantity, 24 * derivatives.size, room):
+        for chunk in jacobian_chunks(derivatives, inputs, quantity, *sizes):
             rows = chunk.pullback(chunk.directions).dense().flatten(0, 1)
-            root = covariance.root(rows).unflatten(0, chunk.scales.shape)
+            root = curvature.root(rows).unflatten(0, chunk.scales.shape)
             stds = root.norm(dim=2)[None]
-            factors = _scaled(stds, chunk.scales, quantity, covariance) / stds
+            factors = _scaled(stds, chunk.scales, quantity, curvature) / stds
             root = root * factors[0, ..., None].nan_to_num()
             roots[chunk.examples, chunk.columns] = root.transpose(0, 1)
     flat = roots.flatten(0, 1)

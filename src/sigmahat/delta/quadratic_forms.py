@@ -4,7 +4,6 @@ import torch
 from torch import Tensor, nn
 
 from sigmahat.delta.covariance import Covariance
-from sigmahat.delta.derivatives import Derivatives
 
 
 class QuadraticForm(nn.Module):
@@ -50,7 +49,3 @@ class LowRank(QuadraticForm):
     def _variances(self, projections: Tensor, norms: Tensor) -> Tensor:
         remainder = (norms - projections.square().sum(-1)).clamp_min(0)
         return (projections @ self.inside).square().sum(-1) + self.outside * remainder
-
-
-def quadratic_form(covariance: Covariance, derivatives: Derivatives) -> QuadraticForm:
-    return LowRank(covariance)

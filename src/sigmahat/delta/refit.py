@@ -24,8 +24,6 @@ _TAIL = ((torch.arange(16).double() + 0.5) / 16) ** 3
 
 @dataclass(frozen=True, eq=False)
 class RefitCovariance(Covariance):
-    saturates = True
-
     @property
     def _measured(self) -> Influence:
         assert self.influence is not None

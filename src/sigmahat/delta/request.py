@@ -2,21 +2,22 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
 import torch
 
+from sigmahat.core.choices import require_choice
 from sigmahat.core.likelihoods import PerPosition
 from sigmahat.delta.budget import Budget
 from sigmahat.delta.eigensolver import TOLERANCE, least_vectors
-from sigmahat.delta.estimators import ESTIMATORS, REFIT, matrices_of
+from sigmahat.delta.estimators import EIGENPAIRS, ESTIMATORS, KRONECKER, REFIT, matrices_of
 from sigmahat.delta.problem import LEAST_SKETCH, Problem
-from sigmahat.delta.row_spectrum import route_costs
+from sigmahat.delta.row_spectrum import Cost, cheapest_route, route_costs
 
-LEAST_AUTO_RANK = 16
+LEAST_AUTO_RANK, TYPICAL_AUTO_RANK = 16, 512
 _TOLERANCE, _REFIT_TOLERANCE = 0.01, 0.03  # the latter's own error is far larger
 _ENOUGH_ROWS, _ROWS_PER_EIGENPAIR = 2**15, 16
 _LEAST_ROWS, _ROWS_PER_WEIGHT, _MOST_ROOTS = 2**11, 4, 2**10
@@ -33,7 +34,22 @@ class Request:
     budget: Budget
     may_sketch: bool
     infers_noise: bool
+    curvature: str = "auto"
     uneven: bool = False
+    most_work: float | None = None
+    """Multiply-adds, past which K stops growing."""
+
+    def __post_init__(self) -> None:
+        require_choice("curvature", self.curvature, ("auto", EIGENPAIRS, KRONECKER))
+        if self.curvature == KRONECKER and self.needs_eigenpairs:
+            raise ValueError(
+                "Kronecker curvature has no rank, and no Hessian for 'hessian' and 'sandwich'. "
+                "Leave those out, or leave out curvature=."
+            )
+
+    @property
+    def needs_eigenpairs(self) -> bool:
+        return self.rank is not None or "hessian" in self.matrices
 
     @property
     def named(self) -> list[str]:
@@ -78,25 +94,38 @@ class Request:
         estimators = [*self.named, *[REFIT] * self.measures_influence]
         return list(dict.fromkeys(name for e in estimators for name in matrices_of(e, self.uneven)))
 
-    def bytes_needed(self, problem: Problem, dtype: torch.dtype, rank: int) -> int:
-        derivatives, size = problem.derivatives, problem.derivatives.size
-
-        def floats(matrix: str) -> int:
-            if matrix == "hessian":
-                return least_vectors(rank, size) * size
+    def _costs(self, problem: Problem, rank: int) -> Iterator[dict[str, Cost]]:
+        """Of each matrix but the Hessian, by route."""
+        derivatives = problem.derivatives
+        for matrix in set(self.matrices) - {"hessian"}:
             rows = len(problem.examples) * (problem.ggn_rows if matrix == "ggn" else 1)
-            costs = route_costs(rows, size, derivatives.row_floats, rank)
-            return min(cost.held + cost.solver for cost in costs.values())
+            yield route_costs(rows, derivatives.size, derivatives.row_floats, rank)
 
-        most = max(map(floats, self.matrices))
-        return self.budget.needed_for(most * dtype.itemsize, len(self.matrices))
+    def bytes_needed(self, problem: Problem, dtype: torch.dtype, rank: int) -> int:
+        size = problem.derivatives.size
+        floats = [min(c.held + c.solver for c in e.values()) for e in self._costs(problem, rank)]
+        floats += [least_vectors(rank, size) * size] * ("hessian" in self.matrices)
+        return self.budget.needed_for(max(floats) * dtype.itemsize, len(self.matrices))
+
+    def work(self, problem: Problem, rank: int) -> float | None:
+        """The multiply-adds for this many eigenpairs, or None if they don't fit in the budget."""
+        dtype, size = problem.derivatives.dtype, problem.derivatives.size
+        if size * min(rank, len(problem.examples)) * dtype.itemsize > self.budget.total:
+            return None  # without multiplying out a row to see its layout
+        if self.bytes_needed(problem, dtype, rank) > self.budget.total:
+            return None
+        floats = self.budget.for_matrix(len(self.matrices)).for_search // dtype.itemsize
+        return sum(each[cheapest_route(each, floats)].work for each in self._costs(problem, rank))
 
     def largest_rank(self, problem: Problem, dtype: torch.dtype) -> int:
-        """The most that fits in the budget."""
-        ranks = range(1, problem.derivatives.size + 1)
-        return bisect_right(
-            ranks, self.budget.total, key=lambda rank: self.bytes_needed(problem, dtype, rank)
-        )
+        """The most that fits in the budget, and in the time if there is a limit."""
+
+        def is_too_large(rank: int) -> bool:
+            if self.bytes_needed(problem, dtype, rank) > self.budget.total:
+                return True
+            return (self.work(problem, rank) or 0) > self.most_work if self.most_work else False
+
+        return bisect_right(range(1, problem.derivatives.size + 1), False, key=is_too_large)
 
     def require_room(self, problem: Problem, dtype: torch.dtype) -> None:
         """The advice allows for float64, which a fit may find that it needs."""
@@ -107,6 +136,8 @@ class Request:
         ways_out = [f"lower rank to {largest}"] * bool(largest)
         if len(problem.derivatives.weights) > 2:
             ways_out.append("choose fewer weights (weights='last_layer')")
+        if self.rank and "hessian" not in self.matrices:
+            ways_out.append("leave out rank= for Kronecker curvature")
         self.budget.require(
             self.bytes_needed(problem, torch.float64, rank),
             f"Rank {rank} with {problem.derivatives.size:,} weights",

@@ -116,13 +116,10 @@ class Survey:
 
 
 def survey_gradients(problem: Problem, room: int, as_curvature: bool = False) -> Survey:
-    """Keeps the rows if they fit in `room` bytes. A gradient's square has its weight twice, and
-    `as_curvature` just once."""
+    """Keeps the rows if they fit in `room` bytes."""
 
     def gradients(loss: BatchLoss, *_: Tensor) -> Tensor:
-        if not as_curvature or loss.batch.weights is None:
-            return loss.gradient[None]
-        return replace(loss, batch=replace(loss.batch, weights=loss.weights.sqrt())).gradient[None]
+        return (loss.gradient_as_curvature if as_curvature else loss.gradient)[None]
 
     return _survey(problem, gradients, 1, room)
 

@@ -160,6 +160,15 @@ class Rows:
         """[R, n, P]"""
         return torch.cat([block.dense() for block in self.blocks], dim=2)
 
+    def by_weight(self, weights: Iterable[Tensor]) -> Iterator[Tensor]:
+        """`dense`, one weight at a time."""
+        blocks, rest = iter(self.blocks), None
+        for weight in weights:
+            if rest is None or not rest.shape[2]:
+                rest = next(blocks).dense()
+            yield rest[..., : weight.numel()]
+            rest = rest[..., weight.numel() :]
+
     def squared_norms(self, dtype: torch.dtype) -> Tensor:
         """[R, n]"""
         norm = partial(torch.linalg.vector_norm, dim=2, dtype=dtype)

@@ -1,53 +1,41 @@
 """A Delta fit as a header and arrays, and back."""
 
-from typing import Any
-
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from sigmahat.core.likelihoods import Likelihood, make_likelihood
 from sigmahat.core.network import fingerprint, trainable
 from sigmahat.core.objective import Objective
-from sigmahat.core.storage import Array, Stored
-from sigmahat.delta.covariance import Covariance
-from sigmahat.delta.influence import Influence
-from sigmahat.delta.refit import covariance_with
-from sigmahat.delta.spectrum import Spectrum
-from sigmahat.delta.subnetwork import Subnetwork
+from sigmahat.core.storage import Stored
+from sigmahat.delta.curvature import Curvature
+from sigmahat.delta.eigenpairs import Eigenpairs
+from sigmahat.delta.kronecker.curvature import Kronecker
+from sigmahat.delta.subnetwork import ALL, Subnetwork
 
-_SPECTRUM_FIELDS = ("complete", "trace", "residual", "lowest", "spill")
-_COVARIANCE_FIELDS = ("estimator", "rank", "l2", "count", "sketched", "uneven")
-_INFLUENCE_ARRAYS = ("scatter", "jitter")
+_KINDS: dict[str, type[Curvature]] = {Eigenpairs.name: Eigenpairs, Kronecker.name: Kronecker}
 
 
 def pack(
-    network: Subnetwork, likelihood: Likelihood, covariance: Covariance, objective: Objective
-) -> tuple[dict[str, Any], dict[str, Array]]:
-    header: dict[str, Any] = {
+    network: Subnetwork, likelihood: Likelihood, curvature: Curvature, objective: Objective
+) -> Stored:
+    header = {
         "method": "delta",
         "model": fingerprint(network.module),
         "weights": list(trainable(network.module)),
         "path": network.path,
         "likelihood": likelihood.settings(),
         "objective": objective._asdict(),
-        "covariance": {field: getattr(covariance, field) for field in _COVARIANCE_FIELDS},
-        "spectra": {
-            name: {field: getattr(spectrum, field) for field in _SPECTRUM_FIELDS}
-            for name, spectrum in covariance.spectra.items()
-        },
+        "curvature": curvature.name,
     }
-    tensors = {"live": network.live} | {f"units/{k}": kept for k, kept in network.units.items()}
-    for name, spectrum in covariance.spectra.items():
-        tensors |= {f"{name}/values": spectrum.values, f"{name}/vectors": spectrum.vectors}
-    if covariance.influence:
-        header["influence"] = dict(vars(covariance.influence))
-        tensors |= {f"influence/{k}": header["influence"].pop(k) for k in _INFLUENCE_ARRAYS}
-    return header, {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
+    tensors = {f"units/{layer}": kept for layer, kept in network.units.items()}
+    tensors |= {"live": network.live} if isinstance(network.live, Tensor) else {}
+    arrays = {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
+    return Stored(header, arrays).beside(curvature.stored())
 
 
 def unpack(
     stored: Stored, module: nn.Module
-) -> tuple[Subnetwork, Likelihood, Covariance, Objective]:
+) -> tuple[Subnetwork, Likelihood, Curvature, Objective]:
     header, device = stored.header, next(module.parameters()).device
     if not any(fingerprint(module, settled) == header["model"] for settled in (True, False)):
         raise ValueError(
@@ -56,19 +44,11 @@ def unpack(
         )
     for name, weight in module.named_parameters():
         weight.requires_grad_(name in header["weights"])
-    arrays = {name: torch.from_numpy(array) for name, array in stored.arrays.items()}
-    units = {layer: arrays[f"units/{layer}"] for layer in stored.group("units")}
-    spectra = {
-        name: Spectrum(arrays[f"{name}/values"], arrays[f"{name}/vectors"].to(device), **fields)
-        for name, fields in header["spectra"].items()
-    }
-    influence = None
-    if "influence" in header:
-        large = {name: arrays[f"influence/{name}"].to(device) for name in _INFLUENCE_ARRAYS}
-        influence = Influence(**header["influence"] | large)
+    units = {layer: torch.from_numpy(kept) for layer, kept in stored.group("units").items()}
+    live = torch.from_numpy(stored.arrays["live"]).to(device) if units else ALL
     return (
-        Subnetwork(module, units, arrays["live"].to(device), header["path"]),
+        Subnetwork(module, units, live, header["path"]),
         make_likelihood(**header["likelihood"]),
-        covariance_with(Covariance(spectra=spectra, influence=influence, **header["covariance"])),
+        _KINDS[header.get("curvature", Eigenpairs.name)].restore(stored, device),
         Objective(**header["objective"]),
     )

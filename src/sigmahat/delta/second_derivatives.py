@@ -15,7 +15,7 @@ from torch.autograd import Function
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from sigmahat.delta.tape import is_plain_convolution
+from sigmahat.delta.layer_calls import is_plain_convolution
 
 _forward, _backward = torch.ops.aten.convolution, torch.ops.aten.convolution_backward
 _RELUS = (functional.relu, torch.relu, Tensor.relu)

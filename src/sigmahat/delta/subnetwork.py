@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from sigmahat.core.placement import require_batch_axis
 from sigmahat.delta.derivatives import Derivatives
 from sigmahat.delta.rows import as_row, as_weights
 
+ALL = slice(None)
 _DEAD_SHARE = 1e-10  # the most that dropped weights may hold of a layer's squared derivative
 _NORMALISATIONS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
@@ -79,17 +81,17 @@ class Subnetwork:
     module: nn.Module
     """The whole model, in which just the chosen weights require gradients."""
     units: dict[str, Tensor]
-    live: Tensor
+    live: Tensor | slice
     """Where the coordinates of a row lie among all the chosen weights."""
     path: str
     """The fastest way to differentiate that proved right on the training data."""
     _derivatives: Derivatives | None = None
-    weights: Tensor = field(init=False)
-    """All the chosen weights as one row."""
     _checked_axes: set[tuple[int, ...]] = field(init=False, default_factory=set)
 
-    def __post_init__(self) -> None:
-        self.weights = as_row(trainable(self.module).values()).detach()
+    @cached_property
+    def weights(self) -> Tensor:
+        """All the chosen weights as one row."""
+        return as_row(weight.detach() for weight in trainable(self.module).values())
 
     @classmethod
     def find(cls, module: nn.Module, inputs: Inputs) -> "Subnetwork":
@@ -98,7 +100,8 @@ class Subnetwork:
         use_channels_last(module, probe)
         whole = Derivatives(module, probe)
         if shrunk := shrink(module, probe):
-            live, squares = _live_coordinates(module, shrunk), whole.probe_rows.double().square()
+            live = _live_coordinates(module, shrunk)
+            squares = whole.probe_rows().dense()[0].double().square()
             sizes, totals = [weight.numel() for weight in whole.weights], squares.sum(0)
             parts = zip(
                 totals.index_fill(0, live, 0).split(sizes), totals.split(sizes), strict=True
@@ -106,7 +109,7 @@ class Subnetwork:
             if all(dropped.sum() <= _DEAD_SHARE * every.sum() for dropped, every in parts):
                 smaller = Derivatives(shrunk.module.eval(), probe)
                 return cls(module, shrunk.units, live, smaller.path, smaller)
-        return cls(module, {}, torch.arange(whole.size, device=whole.device), whole.path, whole)
+        return cls(module, {}, ALL, whole.path, whole)
 
     def derivatives(self, inputs: Inputs) -> Derivatives:
         """Of the model without its dead units. A saved fit holds no examples to probe the model
@@ -119,28 +122,35 @@ class Subnetwork:
             use_channels_last(module, probe)
             if self.units:
                 shrunk = shrink(module, probe, self.units)
+                assert isinstance(self.live, Tensor)
                 if not shrunk or not _live_coordinates(module, shrunk).equal(self.live):
                     raise ValueError("The model's forward has changed since the fit. Fit again.")
                 module = shrunk.module.eval()
             self._derivatives = Derivatives(module, probe, fastest=self.path)
         return self._derivatives
 
-    @property
+    @cached_property
     def size(self) -> int:
-        return len(self.weights)
+        return sum(map(torch.numel, trainable(self.module).values()))
 
-    def drawn_weights(self, inputs: Inputs) -> Tensor:
+    @property
+    def live_size(self) -> int:
+        return len(self.live) if isinstance(self.live, Tensor) else self.size
+
+    def drawn_weights(self) -> Tensor:
         """The live weights, with zeros for those whose start makes no difference: normalisation
         layers start the same every time, and in the last layer the loss is convex."""
         layers = [layer for layer in self.module.modules() if isinstance(layer, _NORMALISATIONS)]
-        last = _last_layer(self.module, probe_of(inputs))
+        assert self._derivatives
+        last = _last_layer(self.module, self._derivatives.probe)
         settled = {id(w) for layer in (*layers, last) for w in layer.parameters(recurse=False)}
         weights = trainable(self.module).values()
         return as_row(w.detach() * (id(w) not in settled) for w in weights)[self.live]
 
-    @property
+    @cached_property
     def squared_norm(self) -> float:
-        return float(self.weights.double().square().sum())
+        weights = (weight.detach() for weight in trainable(self.module).values())
+        return sum(float(weight.norm(dtype=torch.float64)) ** 2 for weight in weights)
 
 
 def _live_coordinates(module: nn.Module, shrunk: Shrunk) -> Tensor:

@@ -9,8 +9,9 @@ from torch.nn import functional
 
 from sigmahat.core.examples import Examples
 from sigmahat.core.progress import progress_bar
+from sigmahat.delta.layer_calls import LayerCall
 from sigmahat.delta.problem import Problem
-from sigmahat.delta.tape import LayerCall, Tape, UnsupportedError
+from sigmahat.delta.tape import Tape, UnsupportedError
 from sigmahat.delta.unit_matrix import (
     EXAMPLES_AT_ONCE,
     Layer,

@@ -19,11 +19,11 @@ from sigmahat.core.probabilities import LARGEST_STD, saturated_std
 from sigmahat.core.progress import progress_bar
 from sigmahat.core.rereading import side_by_side
 from sigmahat.core.variation import Function, Variation, sketch_unit, sketched
-from sigmahat.delta.covariance import Covariance
+from sigmahat.delta.curvature import Curvature
 from sigmahat.delta.deployment import delta_moments
 from sigmahat.delta.derivatives import Derivatives, differentiable
 from sigmahat.delta.propagation import Quantity, deviations, require_finite
-from sigmahat.delta.pushforward import Draws, moves
+from sigmahat.delta.pushforward import Draws
 from sigmahat.delta.rows import as_row
 from sigmahat.delta.slopes import Slopes
 from sigmahat.delta.subnetwork import Subnetwork
@@ -34,7 +34,7 @@ _SKETCH_DRAWS = 64
 @dataclass(eq=False)
 class DeltaVariation(Variation):
     network: Subnetwork
-    covariance: Covariance
+    curvature: Curvature
     likelihood: Likelihood
     """With the noise of new rows."""
     quantity: Callable[[Inputs], Quantity]
@@ -52,7 +52,7 @@ class DeltaVariation(Variation):
     @differentiating()
     def variance(self, function: Function, inputs: Sequence[Iterable[Inputs]]) -> Tensor:
         slopes = Slopes(function, list(map(self.all_means, inputs)))
-        if self.likelihood.classifies and self.covariance.saturates:
+        if self.likelihood.classifies and self.curvature.saturates:
             slopes.gains = [
                 padded(list(map(partial(self._saturation, columns=columns), batches)))
                 for batches, columns in zip(inputs, slopes.used_columns(), strict=True)
@@ -70,7 +70,7 @@ class DeltaVariation(Variation):
         return torch.cat(variances).view(slopes.shape)
 
     def _variances(self, gradients: Tensor) -> Tensor:
-        return self.covariance.root(gradients).double().square().sum(1).cpu()
+        return self.curvature.variances(gradients).cpu()
 
     def _chunks(
         self, inputs: Sequence[Iterable[Inputs]], dense: bool = False
@@ -123,7 +123,7 @@ class DeltaVariation(Variation):
         quantity, means = replace(self.quantity(batch), is_probability=False), self.means(batch)
         quantity = quantity if columns is None else replace(quantity, columns=columns)
         derivatives = self.network.derivatives(batch)
-        raw, stds = deviations(derivatives, batch, quantity, [self.covariance], self.room)
+        raw, stds = deviations(derivatives, batch, quantity, [self.curvature], self.room)
         slope = self.likelihood.noise_variance(raw)[:, quantity.columns]  # p(1 − p)
         linear, gains = stds[0, 0].double(), torch.ones_like(means).flatten(1)
         saturated = saturated_std(slope, linear / slope).clamp_max(LARGEST_STD)
@@ -133,7 +133,7 @@ class DeltaVariation(Variation):
     @differentiating()
     def sketch(self, batch: Inputs) -> Tensor:
         derivatives = self.network.derivatives(batch)
-        self._draws = self._draws or Draws(self.covariance, derivatives, self.room, _SKETCH_DRAWS)
+        self._draws = self._draws or self.curvature.draws(derivatives, self.room, _SKETCH_DRAWS)
         return torch.cat(
             [self._sketch(derivatives, chunk) for _, (chunk,) in self._chunks([[batch]])]
         )
@@ -141,7 +141,7 @@ class DeltaVariation(Variation):
     def _sketch(self, derivatives: Derivatives, chunk: Inputs) -> Tensor:
         assert self._draws
         module = derivatives.module
-        raw, moved = moves(module, differentiable(chunk, module), self.likelihood.mean)
+        raw, moved = self._draws.moves(module, differentiable(chunk, module), self.likelihood.mean)
         require_finite(raw := raw.detach())
         unit = sketch_unit(self.likelihood, raw)
         return sketched(moved(change) / unit for change in self._draws)
@@ -149,8 +149,8 @@ class DeltaVariation(Variation):
     @differentiating()
     def moments(self, sample: Inputs) -> Moments:
         derivatives, by_draws = self.network.derivatives(sample), self.quantity(sample).by_draws
-        draws = Draws(self.covariance, derivatives, self.room) if by_draws else None
-        return delta_moments(derivatives, self.covariance, self.likelihood, draws, sample)
+        draws = self.curvature.draws(derivatives, self.room) if by_draws else None
+        return delta_moments(derivatives, self.curvature, self.likelihood, draws, sample)
 
 
 def _grad(values: Tensor, by: Sequence[Tensor], direction: Tensor) -> Sequence[Tensor]:

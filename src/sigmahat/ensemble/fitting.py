@@ -85,7 +85,7 @@ class Setup:
         device: torch.device | str | None,
         weighting: Weighting | None = None,
     ) -> "Setup":
-        _require_factory(make_model)
+        require_factory(make_model)
         examples = as_batches(data)
         make_model = shaped_by(inputs := examples.sample.inputs, make_model)
         _check_seeding(make_model, member)
@@ -110,7 +110,7 @@ def _placed(module: nn.Module, batch: Examples) -> Examples:
 def lightning_package(make_model: Factory) -> str | None:
     """`lightning.pytorch` or `pytorch_lightning`, if the model is a LightningModule with a
     `training_step`. Neither is imported to find out."""
-    _require_factory(make_model)
+    require_factory(make_model)
     with all_seeded(0, torch.device("cpu")):
         model = make_model()
     kind: Any = type(getattr(model, "_orig_mod", model))  # inside torch.compile's wrapper
@@ -121,7 +121,7 @@ def lightning_package(make_model: Factory) -> str | None:
     return None
 
 
-def _require_factory(make_model: Factory) -> None:
+def require_factory(make_model: Factory) -> None:
     if isinstance(make_model, nn.Module) or not callable(make_model):
         raise TypeError(
             "make_model must be a function that returns a new model, so that members differ. "

@@ -18,7 +18,6 @@ from torch import Tensor, nn
 from sigmahat.core.conventions import trained_here
 from sigmahat.core.examples import Examples, Inputs
 from sigmahat.core.likelihoods import Gaussian, Likelihood, Normal
-from sigmahat.core.network import trainable
 from sigmahat.core.prediction import Prediction, Predictor
 from sigmahat.core.probabilities import LARGEST_STD, label_noise
 from sigmahat.core.progress import progress_bar
@@ -31,6 +30,7 @@ from sigmahat.delta.delta import Delta
 from sigmahat.delta.estimators import REFIT
 from sigmahat.ensemble.choosing import own_kind
 from sigmahat.ensemble.ensemble import Ensemble
+from sigmahat.ensemble.feasibility import require_feasible
 from sigmahat.ensemble.fitting import Factory
 from sigmahat.ensemble.recipe import Recipe
 from sigmahat.ensemble.variation import HybridVariation
@@ -62,16 +62,25 @@ class Hybrid(Predictor):
         *,
         likelihood: str | Likelihood,
         members: int = 5,
+        validation: Any = None,
         rank: int | str = "auto",
         weights: str | Sequence[str] = "all",
         memory_gb: float | None = None,
         **training: Any,
     ) -> "Hybrid":
-        """Train `members` networks on all of `data`. Other keywords are those of `Ensemble.fit`."""
+        """Train `members` networks on all of `data`. `validation`, `rank` and `weights` are
+        `Delta.fit`'s, and other keywords are those of `Ensemble.fit`."""
         _require_usable(members, training.get("resample", False), training)
         data = list(data) if isinstance(data, Iterator) else data  # it is read twice
         if likelihood == "heteroscedastic" and not own_kind(make_model, training):
             training = {"l2": Recipe.l2} | training  # or it would tune itself, with β-NLL
+        own: dict[str, Any] = {
+            "rank": rank,
+            "weights": weights,
+            "memory_gb": memory_gb,
+            "validation": validation,
+        }
+        require_feasible(make_model, data, likelihood, **own)
         ensemble = Ensemble.fit(
             make_model,
             data,
@@ -80,7 +89,7 @@ class Hybrid(Predictor):
             memory_gb=memory_gb,
             **training,
         )
-        return cls.from_ensemble(ensemble, data, rank=rank, weights=weights, memory_gb=memory_gb)
+        return cls.from_ensemble(ensemble, data, **own)
 
     @classmethod
     def from_ensemble(
@@ -120,18 +129,18 @@ class Hybrid(Predictor):
             else own.rows.held_out(validation, "validation"),
             "l2": l2 or (recipe and recipe.l2) or "auto",
         }
-        work = len(examples) * sum(w.numel() for w in trainable(ensemble.networks[0]).values())
-        chosen, jackknives = ensemble.networks[: max(1, _WORK // work)], []
-        ours = trained_here(isinstance(recipe, Recipe))
-        with progress_bar("Jackknives", len(chosen), "members") as bar, ours:
-            for network in chosen:
+        jackknives, ours = [], trained_here(isinstance(recipe, Recipe))
+        with progress_bar("Jackknives", len(ensemble), "members") as bar, ours:
+            for network in ensemble.networks:
                 delta = Delta.fit(
                     network, examples, rank=rank, weights=weights, memory_gb=memory_gb, **settings
                 )
                 jackknives.append(delta.with_seed_share(_INFERRED))
                 bar.update()
+                if (len(jackknives) + 1) * len(examples) * delta.diagnostics.weights > _WORK:
+                    break
         ratio = _seed_ratio(own, jackknives[0], examples.sample.spread(_SAMPLE))
-        return cls(own, jackknives, [1 / len(chosen)] * len(chosen), ratio)
+        return cls(own, jackknives, [1 / len(jackknives)] * len(jackknives), ratio)
 
     def using(self, *, rank: int) -> "Hybrid":
         """The same fit with a K of at most `rank`."""

@@ -12,8 +12,18 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from sigmahat.core.examples import Inputs, map_inputs, probe_of, row_count, spans, tensors_in
-from sigmahat.core.modes import differentiating, exact_arithmetic
+from sigmahat.core.examples import (
+    Inputs,
+    map_inputs,
+    probe_of,
+    row_count,
+    spans,
+    take_rows,
+    tensors_in,
+)
+from sigmahat.core.frozen import FEATURE_BYTES, Cut, Rest
+from sigmahat.core.frozen_parts import are_close
+from sigmahat.core.modes import differentiating, evaluating, exact_arithmetic
 from sigmahat.core.network import EVALUATION_BATCH, duplicate, outputs_for, placed
 from sigmahat.core.placement import require_batch_axis
 from sigmahat.core.quick_products import quick_products
@@ -52,6 +62,7 @@ class _Kind:
         self.most = stack_sizes.most_members(network) if is_comparable(network) else 1
         self._template: nn.Module | None = None
         self._forward: stacks.Forward | None = None
+        self._cuts: list[Cut | None] = []
 
     def can_stack(self, networks: Sequence[nn.Module]) -> bool:
         """Asked at each call, as the networks are the user's to change."""
@@ -69,6 +80,26 @@ class _Kind:
             warnings.filterwarnings("error", "There is a performance drop")  # vmap has to loop
             stacker = stacks.fastest_stacker(pair, map_inputs(torch.clone, self._probe))
             self._forward = stacker(pair[0]) if stacker else None
+
+    def after_frozen_layers(
+        self, networks: Sequence[nn.Module], inputs: Inputs
+    ) -> tuple[Sequence[nn.Module], Inputs]:
+        """What follows them in each network, and its inputs, if the networks share them."""
+        if not self._cuts:
+            with differentiating(), evaluating(networks[0]):
+                self._cuts.append(Cut.find(networks[0], self._probe))
+        if not (cut := self._cuts[0]) or not cut.is_shared_by(networks):
+            return networks, inputs
+        batches = (take_rows(inputs, span) for span in spans(row_count(inputs), cut.batch_size))
+        if not (features := cut.features(networks[0], batches, row_count(inputs), FEATURE_BYTES)):
+            return networks, inputs
+        rests, row = [Rest(network, cut) for network in networks], slice(1)
+        with suppress(Exception):  # wrapped networks need not be wired alike
+            whole = (outputs_for(each, take_rows(inputs, row)) for each in networks[1:])
+            parts = (outputs_for(each, take_rows(features, row)) for each in rests[1:])
+            if all(map(are_close, parts, whole)):
+                return rests, features
+        return networks, inputs
 
     @torch.no_grad()
     def together(self, networks: Sequence[nn.Module], inputs: Inputs) -> Tensor:
@@ -129,6 +160,8 @@ def _blocks(networks: Sequence[nn.Module], inputs: Inputs) -> Iterator[Tensor]:
             kind = _kinds[networks[0]] = _Kind(networks[0], inputs)
         size = min(kind.rows // count, len(networks), kind.most)
         stacked = size > 1 and kind.can_stack(networks)
+        if not stacked and len(networks) > 1 and count >= _MANY_ROWS:
+            networks, inputs = kind.after_frozen_layers(networks, inputs)
     for span in spans(len(networks), size if stacked else 1):
         with own_turn(), exact_arithmetic(), _products(kind.case[0], count):
             if stacked:

@@ -1,11 +1,13 @@
 """Training by our recipe, many members at once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torch import nn
 
+from sigmahat.core.features import resumed
+from sigmahat.core.frozen import FEATURE_BYTES
 from sigmahat.ensemble.checkpoint import CostListener, History
 from sigmahat.ensemble.fitting import Setup
 from sigmahat.ensemble.groups import form_groups
@@ -34,8 +36,18 @@ class PackedTraining(Training):
         task = Task(self.setup.examples, self.setup.likelihood, self.recipe)
         built = (member.build(self.setup.make_model).to(task.device) for member in members)
         networks = list(map(_in_training_mode, built))
-        history = train(form_groups(members, networks, task), listener, checkpoint)
+        history = train(form_groups(members, *_unfrozen(networks, task)), listener, checkpoint)
         return [network.eval() for network in networks], history
+
+
+def _unfrozen(networks: list[nn.Module], task: Task) -> tuple[list[nn.Module], Task]:
+    """What follows the networks' frozen layers, and its task. The weights stay the networks'."""
+    recipe, examples = task.recipe, task.examples
+    if examples.augmented or recipe.fgsm or recipe.drop_dead_units:
+        return networks, task
+    if not (found := resumed(networks, examples, FEATURE_BYTES)):
+        return networks, task
+    return found[0], replace(task, examples=found[1])
 
 
 def _in_training_mode(network: nn.Module) -> nn.Module:

@@ -1,0 +1,1 @@
+"""Curvature as a diagonal in a Kronecker basis, for networks that eigenpairs can't hold."""
