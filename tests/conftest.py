@@ -15,3 +15,10 @@ os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _keep_subnormal_floats():
+    """A study's stages turn them off for the process, and hypothesis then draws no floats."""
+    yield
+    torch.set_flush_denormal(False)
