@@ -6,8 +6,8 @@ import torch
 
 import sigmahat as sh
 from sigmahat.core.likelihoods import make_likelihood
+from sigmahat.core.logit_axes import suited
 from sigmahat.core.network import outputs_for
-from sigmahat.core.targets import suited
 from sigmahat.delta.problem import QUICK_GGN
 from sigmahat.evaluate.comparison import relative_size
 

@@ -5,6 +5,7 @@ import torch
 from torch.utils import data as d
 
 from sigmahat.core.reading import as_batches, input_batches
+from sigmahat.core.weighting import Weighting
 
 X, Y = torch.arange(60.0).view(30, 2), torch.arange(30)
 ROWS = d.TensorDataset(X, Y)
@@ -85,6 +86,53 @@ def test_a_shuffled_choice_of_rows_comes_in_order():
     loader = d.DataLoader(ROWS, 8, sampler=d.SubsetRandomSampler([19, 3, 7, 25]))
     assert as_batches(loader).targets.tolist() == [3, 7, 19, 25]
     assert as_inputs(loader).equal(X[[3, 7, 19, 25]])
+
+
+@pytest.mark.parametrize(
+    ("settings", "rows"),
+    [
+        ({"sampler": [5, 3, 9]}, [5, 3, 9]),
+        ({"sampler": d.RandomSampler(range(4))}, [0, 1, 2, 3]),
+        ({"sampler": d.WeightedRandomSampler(Y % 9 == 0, 30)}, [0, 9, 18, 27]),
+        ({"batch_sampler": [[*range(20)]]}, [*range(20)]),
+    ],
+)
+def test_rows_that_a_sampler_never_draws_are_not_used(settings, rows):
+    loader = d.DataLoader(ROWS, **settings)
+    assert as_batches(loader).targets.tolist() == rows
+    assert as_inputs(loader).equal(X[rows])
+    assert Weighting.of(groups=Y).marked(as_batches(loader)).groups.tolist() == rows
+
+
+@pytest.mark.parametrize("jitter", [0, 1e-3])
+def test_a_sort_that_the_first_batch_does_not_show(jitter):
+    def sorting(rows):
+        x, y = d.default_collate(sorted(rows, key=lambda row: row[1] % 3 * (row[1] >= 16)))
+        return (x + jitter * torch.rand_like(x) if jitter else x), y
+
+    loader = d.DataLoader(ROWS, 8, collate_fn=sorting)
+    assert as_inputs(loader).round().equal(X)
+    data = Weighting.of(sample_weight=Y).marked(as_batches(loader, room=0))
+    for batch in (next(data.each()), data.drawn(torch.tensor([29, 28, 27, 3]))):
+        torch.testing.assert_close(batch.weights[:, 0], batch.targets / 29)
+
+
+def test_buckets_of_equal_length():
+    rows = [(torch.full((1 + row % 2,), float(row)), row) for row in range(8)]
+    loader = d.DataLoader(rows, batch_sampler=[[0, 2, 4, 6], [1, 3, 5, 7]])
+    assert [int(batch[0, 0]) for batch in input_batches(loader)] == [*range(8)]
+
+
+def test_augmentation_of_a_few_rows_is_noticed():
+    class Rarely(d.Dataset):
+        def __len__(self):
+            return 100
+
+        def __getitem__(self, row):
+            return X[0] + (torch.rand(()) if row == 98 else 0), 0
+
+    assert as_batches(Rarely(), many_draws=True).draws == 8
+    assert as_batches(ROWS, many_draws=True).draws == 1
 
 
 def test_a_samplers_chances_become_weights():

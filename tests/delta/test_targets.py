@@ -159,6 +159,24 @@ def test_wrapped_networks_have_a_softmax_at_each_position(make):
     assert p.score.shape == p.information.shape == (5,)
 
 
+@pytest.mark.parametrize("first_length", [1, 3])
+def test_the_classes_of_tied_embeddings_are_found_without_targets(first_length):
+    def tied():
+        return Wired(lambda m, x: m.table(x) @ m.table.weight.T, table=nn.Embedding(3, 2))
+
+    wrapped = sh.Ensemble.wrap([tied(), tied()], likelihood="categorical")
+    for length in (first_length, 5):
+        mean = wrapped.predict(torch.randint(3, (4, length))).mean
+        torch.testing.assert_close(mean.sum(2), torch.ones(4, length))
+
+
+def test_a_yes_or_no_for_each_token_is_calibrated_at_any_length():
+    model, x = Wired(lambda m, x: m.net(x)[..., 0], net=mlp(1)), torch.randn(3, N, 5, 4)
+    fitted = sh.Delta.fit(model, (x[0], x[0, ..., 0] > 0), likelihood="bernoulli")
+    calibrated = sh.calibrate(fitted, (x[1], x[1, ..., 0] > 0))
+    assert calibrated.predict(x[2, :, :3]).sets.shape == (N, 3, 2)
+
+
 @pytest.mark.parametrize("likelihood", ["categorical", "bernoulli"])
 def test_a_segmentation_is_trained_calibrated_and_scored_by_pixel(likelihood, tmp_path):
     def sample(count, side):

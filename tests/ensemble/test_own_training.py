@@ -150,8 +150,8 @@ def test_a_sampler_chooses_within_the_resample(kind):
     loader = DataLoader(TensorDataset(X, Y), 40, sampler=sampler)
     ensemble = fit(Recording, loader, members=1, resample=True, epochs=5)
     member, seen = ensemble.members[0], rows_of(torch.cat(ensemble.networks[0].batches).cpu())
-    drawn = member.rows(40) if kind == "weighted" else wanted[member.rows(len(wanted))]
-    assert set(seen.tolist()) == set(drawn.tolist()) & set(wanted.tolist())
+    drawn = wanted[member.rows(len(wanted))]
+    assert set(seen.tolist()) == set(drawn.tolist())
 
 
 @pytest.mark.parametrize("slot", ["sampler", "batch_sampler"])
@@ -180,6 +180,9 @@ def test_weights_and_groups_reach_the_users_training():
     assert given[0].equal(Y[drawn].float())
     with pytest.raises(TypeError, match="dataset, sample_weight"):
         fit(linear, (X, Y), train=my_loop, **settings)
+    sampler = torch_data.WeightedRandomSampler(1.0 + Y, 40)
+    fit(linear, DataLoader(LOADER.dataset, sampler=sampler), members=1, train=weighted_loop)
+    torch.testing.assert_close(given[1] / given[1].min(), 1.0 + Y)
 
 
 def test_a_datamodule_is_split_once_and_each_member_stops_by_its_own_callback():

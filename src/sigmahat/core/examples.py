@@ -16,8 +16,8 @@ Inputs = Tensor | tuple[Any, ...] | dict[str, Any]
 PIECE_BYTES = 2**22
 """Of a stream, held at once where nothing else sets the size."""
 DIFFERENT_SHAPES = (
-    "The examples differ in shape. Pass a DataLoader that takes them one by one, and whose "
-    "collate_fn pads each batch."
+    "The examples differ in shape, and are needed as one batch here. Pad them to one size, as a "
+    "DataLoader's collate_fn can."
 )
 
 
@@ -140,6 +140,8 @@ class Batches(ABC):
     """In shape, from batch to batch."""
     counting: int | None
     """How many examples have any weight, if some may have none."""
+    chosen: tuple[Tensor, int] | None
+    """The examples' numbers in the data set that a sampler chose them from, and its length."""
 
     @property
     def count(self) -> int:
@@ -197,6 +199,7 @@ class Examples(Batches):
     """[n, 1], or once the targets are checked one for each, which is zero if it is missing."""
     groups: Tensor | None = None
     counting: int | None = None
+    chosen: tuple[Tensor, int] | None = None
     draws = 1
     augmented = targets_vary = False
 
@@ -233,6 +236,12 @@ class Examples(Batches):
 
     def pieces(self, rows: Tensor | None = None) -> Iterator[tuple[slice, "Examples"]]:
         return self.batches(len(self if rows is None else rows), rows)
+
+    @property
+    def counted_rows(self) -> "Examples":
+        """Those with any weight."""
+        counts = None if self.weights is None else self.weights.any(1)
+        return self if counts is None or counts.all() else self[counts.nonzero()[:, 0]]
 
     @property
     def complete(self) -> "Examples":

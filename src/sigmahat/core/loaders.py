@@ -3,53 +3,58 @@
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import chain, islice
-from operator import index
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+from sigmahat.core.collation import RowsOutOfPlaceError, WatchedCollation, are_same
 from sigmahat.core.conversion import as_tensors
 from sigmahat.core.examples import (
     DIFFERENT_SHAPES,
     PIECE_BYTES,
     Inputs,
     bytes_in,
-    map_inputs,
+    spans,
+    spread_over,
     tensors_in,
 )
-from sigmahat.core.random_state import all_seeded
+from sigmahat.core.random_state import all_seeded, random_state
+from sigmahat.core.samplers import Sampling, sampling_of, slot_of
 
 EMPTY = "The data are empty. Give at least one example."
 _CPU = torch.device("cpu")
 _SAMPLE = 32  # rows that are read twice, to notice augmentation
 _MOST_ROWS = 1024
-_OF_ALL_ROWS = (torch_data.RandomSampler, torch_data.DistributedSampler)
 
 
 class OrderedLoader:
     def __init__(self, source: Any) -> None:
         self._given = given = source if isinstance(source, DataLoader) else _plain_loader(source)
-        self._slot = "sampler" if given.batch_sampler is None else "batch_sampler"
-        self.is_iterable = isinstance(given.dataset, IterableDataset)
-        self.plan: list[Any] = []
+        self._is_iterable = isinstance(given.dataset, IterableDataset)
+        self.sampling = Sampling([], None) if self._is_iterable else sampling_of(given)
+        keys, size = self.sampling[:2]
+        self.plan = [keys[span] for span in spans(len(keys), size)] if size else keys
         """The data set's keys for each batch. If its items are whole batches, one key for each."""
-        self.keys: list[Any] | None = None
+        self.keys = keys if size else None
         """Of all rows, if they can be read one by one."""
-        self.weights: Tensor | None = None
-        """[N, 1]: how often a weighted sampler draws each row."""
-        self.has_order = True
-        if not self.is_iterable:
-            self._plan()
+        self.collates_plainly = given.collate_fn in (default_collate, _collate)
+        self.collates_in_place = True
+        """Until `read_in_place` finds otherwise."""
 
-    def read(self, plan: Sequence[Any] | None = None, seed: int = 0) -> Iterator[Inputs]:
-        """Its batches, or those of another `plan`. The `seed` is for its workers."""
-        plan = self.plan if plan is None else plan
-        changes: dict[str, Any] = {"_iterator": None, "persistent_workers": False, "in_order": True}
-        changes |= {"drop_last": False} if self.is_iterable else {self._slot: plan}
+    @property
+    def chosen(self) -> tuple[torch.Tensor, int] | None:
+        """The numbers of its rows, and how many the data set has."""
+        dataset = self._given.dataset
+        if self.keys and isinstance(self.keys[0], int) and hasattr(dataset, "__len__"):
+            return torch.tensor(self.keys), len(dataset)
+        return None
+
+    def read(self, plan: Sequence[Any], seed: int = 0, **changes: Any) -> Iterator[Inputs]:
+        """The batches with these keys. The `seed` is for its workers."""
+        changes |= {"_iterator": None, "persistent_workers": False, "in_order": True}
+        changes |= {"drop_last": False} if self._is_iterable else {slot_of(self._given): plan}
         # Workers would interleave a stream, or each repeat it, and they take long to start.
         if len(plan) <= 2 * self._given.num_workers:
             changes |= {"num_workers": 0, "timeout": 0}
@@ -57,82 +62,34 @@ class OrderedLoader:
         vars(loader).update(changes, generator=torch.Generator().manual_seed(seed))
         return map(as_tensors, loader)
 
+    def read_in_place(self, may_be_random: bool) -> Iterator[Inputs]:
+        """All batches. From the first whose rows would not stay in place, the plan has one row in
+        each."""
+        collate, done = self._given.collate_fn, 0
+        is_usual = self.collates_plainly and self._given.batch_size
+        if not is_usual and self._given.batch_sampler is not None and self.keys:
+            collate = WatchedCollation(collate, may_be_random)
+        try:
+            for batch in self.read(self.plan, collate_fn=collate):
+                yield batch
+                done += 1
+        except RowsOutOfPlaceError:
+            self.plan[done:] = [[key] for keys in self.plan[done:] for key in keys]
+            self.collates_in_place = False
+            yield from self.read(self.plan[done:])
+
     @cached_property
     def is_augmented(self) -> bool:
-        """Whether its first rows change from one read to the next."""
-        if not self.plan:
+        """Whether rows from all over draw random numbers, or change from one read to the next."""
+        if not (keys := self.sampling.keys):
             return False
-        plan = self.plan[: _SAMPLE // len(self.plan[0]) + 1 if self.keys else 1]
-        return not _are_same(self._seeded(plan, 0), self._seeded(plan, 1))
-
-    def keep_rows_in_place(self) -> bool:
-        """A collate_fn may sort its batch, as by length. Then it gets one row at a time, and the
-        result is False."""
-        if not self.keys or self._given.collate_fn in (default_collate, _collate):
-            return True
-        forwards, backwards = (self._seeded([self.plan[0][::step]], 0) for step in (1, -1))
-        if _are_same(forwards, map_inputs(lambda tensor: tensor.flip(0), backwards)):
-            return True
-        self.plan = [[key] for key in self.keys]
-        return False
-
-    def _seeded(self, plan: Sequence[Any], seed: int) -> Inputs:
-        with all_seeded(seed, _CPU):
-            return tuple(self.read(plan, seed))
-
-    def _plan(self) -> None:
+        chosen = [keys[row] for row in spread_over(len(keys), _SAMPLE if self.keys else 4).tolist()]
+        plan = [[key] for key in chosen] if self.keys else chosen
         with all_seeded(0, _CPU):
-            draws, again = (list(getattr(self._given, self._slot)) for _ in range(2))
-            inner = self._row_sampler()
-            sizes = [len(draw) for draw in draws if _is_batch(draw)]
-            batched = bool(sizes) or self._slot == "batch_sampler"
-            if inner is not None:
-                draws, again = list(inner), list(inner)
-            elif batched:
-                draws, again = (list(chain.from_iterable(each)) for each in (draws, again))
-        size = max(sizes, default=self._given.batch_size or 1)
-        try:
-            first, second = (sorted(map(index, each)) for each in (draws, again))
-        except TypeError:  # the data set has keys of its own, and so no order
-            keys, self.has_order = draws, draws == again
-        else:
-            keys = self._rows_meant(inner, first, second, size)
-        remaining = iter(keys)
-        self.plan = list(iter(lambda: list(islice(remaining, size)), [])) if batched else keys
-        self.keys = keys if batched else None
-
-    def _row_sampler(self) -> Any:
-        """The innermost, unless it makes batches itself."""
-        sampler = getattr(self._given, self._slot)
-        while getattr(sampler, "sampler", None) is not None:
-            sampler = sampler.sampler
-        return None if any(map(_is_batch, islice(sampler, 1))) else sampler
-
-    def _rows_meant(self, sampler: Any, rows: list[int], again: list[int], size: int) -> list[int]:
-        """A sampler may choose or weight rows. Shuffling, batching and sharing out do neither."""
-        if not hasattr(dataset := self._given.dataset, "__len__"):
-            return rows
-        every, weights = list(range(len(dataset))), getattr(sampler, "weights", ())
-        if len(weights) == len(every):
-            if getattr(sampler, "replacement", True) or len(rows) < len(every):
-                self.weights = torch.as_tensor(weights, dtype=torch.float64).reshape(-1, 1)
-            return every
-        lost_a_batch = sampler is None and len(every) - len(set(rows)) < size
-        if isinstance(sampler, _OF_ALL_ROWS) or (lost_a_batch and len(set(rows)) == len(rows)):
-            return every
-        if rows != again:  # its chances are its own secret, so count what it draws
-            self.weights = self._frequencies(len(every))
-            return every
-        return rows
-
-    def _frequencies(self, count: int, epochs: int = 100) -> Tensor:
-        counts = torch.zeros(count, dtype=torch.float64)
-        with all_seeded(0, _CPU):
-            for _ in range(epochs):
-                draws = getattr(self._given, self._slot)
-                rows = [index(row) for d in draws for row in (d if _is_batch(d) else [d])]
-                counts += torch.tensor(rows).bincount(minlength=count)
-        return counts[:, None]
+            before = random_state(_CPU)
+            first, second = (tuple(self.read(plan, num_workers=0, timeout=0)) for _ in range(2))
+            steady = all(map(are_same, tensors_in(first), tensors_in(second)))
+            return not steady or random_state(_CPU) != before
 
 
 def is_loadable(data: Any) -> bool:
@@ -170,14 +127,3 @@ def _collate(rows: list[Any]) -> Any:
         return default_collate([as_tensors(r) if isinstance(r, Mapping) else r for r in rows])
     except RuntimeError as error:
         raise ValueError(DIFFERENT_SHAPES) from error
-
-
-def _is_batch(draw: Any) -> bool:
-    return isinstance(draw, list | range) or getattr(draw, "ndim", 0) > 0
-
-
-def _are_same(first: Inputs, second: Inputs) -> bool:
-    return all(
-        a.shape == b.shape and a.isclose(b, equal_nan=True).all()
-        for a, b in zip(tensors_in(first), tensors_in(second), strict=True)
-    )

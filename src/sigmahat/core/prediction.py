@@ -118,6 +118,11 @@ class Predictor(ABC):
     likelihood: Likelihood
     rows: TrainingRows
 
+    @property
+    def room_for_data(self) -> int:
+        """The bytes up to which held-out rows are read just once, and kept."""
+        return 2**27
+
     @abstractmethod
     def predict(self, inputs: Any) -> Prediction: ...
 

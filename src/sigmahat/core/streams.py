@@ -34,8 +34,8 @@ class Source:
     sizes: Tensor
     row_bytes: Tensor
     """Both for each batch."""
-    redraw: Callable[[Tensor], Inputs] | None
-    """Makes a new batch of any rows."""
+    redraw: Callable[[Tensor, bool], Inputs] | None
+    """Makes a new batch of any rows, and is told whether they must stay in their order."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,7 @@ class Stream(Batches):
     targets_vary: bool = False
     augmented: bool = False
     counting: int | None = None
+    chosen: tuple[Tensor, int] | None = None
     weights: Tensor | None = None
     groups: Tensor | None = None
     changes: tuple[Callable[[Examples], Examples], ...] = ()
@@ -62,7 +63,8 @@ class Stream(Batches):
 
     def drawn(self, rows: Tensor) -> Examples:
         if self.source.redraw:
-            return self._examples(self.source.redraw(self.rows[rows := rows.cpu()]), rows)
+            pair = self.source.redraw(self.rows[rows := rows.cpu()], self.weights is not None)
+            return self._examples(pair, rows)
         return self._examples(joined(list(self._read(rows := rows.cpu().sort().values))), rows)
 
     def spread(self, count: int) -> "Stream":

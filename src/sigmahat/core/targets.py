@@ -6,12 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from sigmahat.core.examples import Batches, Examples, Inputs
-from sigmahat.core.likelihoods import Categorical, Likelihood, PerPosition
+from sigmahat.core.examples import Batches, Examples
+from sigmahat.core.likelihoods import Likelihood, PerPosition
+from sigmahat.core.logit_axes import suited
 from sigmahat.core.network import shaped_outputs
 from sigmahat.core.weighting import Weighting
-
-_WITH_CHANNELS = (nn.Linear, nn.modules.conv._ConvNd)
 
 
 def prepared(
@@ -34,46 +33,6 @@ def prepared(
         return checked, likelihood
     scale = partial(_scaled, likelihood, targets / total / data.draws)
     return checked.mapped(scale).counted(max(1, rows // data.draws)), likelihood
-
-
-def suited(
-    likelihood: Likelihood,
-    module: nn.Module,
-    inputs: Inputs,
-    targets: Tensor | None = None,
-    targets_vary: bool = False,
-) -> Likelihood:
-    """Applied to each pixel or token, if a classifier's outputs have those."""
-    if not likelihood.classifies or isinstance(likelihood, PerPosition):
-        return likelihood
-    outputs = shaped_outputs(module, inputs)
-    shape = outputs.shape[1:]
-    is_flat = sum(size > 1 for size in shape) < 2 and not targets_vary
-    if is_flat or (targets is not None and targets.numel() == len(targets)):
-        return likelihood
-    if not isinstance(likelihood, Categorical):
-        return PerPosition(likelihood, 1, True, len(shape))
-    last = _classes_come_last(module, outputs, targets)
-    return PerPosition(likelihood, shape[-1 if last else 0], last, len(shape))
-
-
-def _classes_come_last(module: nn.Module, outputs: Tensor, targets: Tensor | None) -> bool:
-    """torch's losses want [n, classes, …], and a dense layer over tokens gives [n, …, classes]."""
-    if targets is not None and targets.numel() // len(targets) != outputs[0].numel():
-        given, first, last = (
-            [size for size in shape if size > 1]
-            for shape in (targets.shape[1:], outputs.shape[2:], outputs.shape[1:-1])
-        )
-        if given not in (first, last):
-            raise ValueError(
-                f"The model returns shape {('n', *outputs.shape[1:])}, and the targets have "
-                f"{('n', *targets.shape[1:])}. Give a class for each pixel or token, or resize the "
-                "logits in forward."
-            )
-        if first != last:
-            return given == last
-    *_, final = None, *(layer for layer in module.modules() if isinstance(layer, _WITH_CHANNELS))
-    return getattr(final, "out_features", None) == outputs.shape[-1] and outputs.stride(-1) == 1
 
 
 def _refuse_unshifted(sample: Examples) -> None:

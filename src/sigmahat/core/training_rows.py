@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from sigmahat.core.examples import Batches, Examples, Inputs, spans, tensors_in
-from sigmahat.core.reading import TARGET_KEYS, as_batches, input_batches
+from sigmahat.core.pairs import TARGET_KEYS
+from sigmahat.core.reading import as_batches, input_batches
 from sigmahat.core.storage import Array, Stored
 
 _BITS_PER_ROW = 8  # so few that one unseen row in eight also finds its bit set
@@ -44,8 +45,8 @@ class TrainingRows:
         """Read inputs to predict for, with a DataFrame's columns in the order of training."""
         return input_batches(self._in_order(inputs, "inputs"), self.target_keys)
 
-    def examples(self, data: Any) -> Batches:
-        return as_batches(self.ordered(data))
+    def examples(self, data: Any, room: int) -> Batches:
+        return as_batches(self.ordered(data), room)
 
     def ordered(self, data: Any) -> Any:
         """The data in their own form, with a DataFrame's columns in the order of training."""
@@ -54,9 +55,9 @@ class TrainingRows:
         inputs, targets = self._in_order(named, "").values()
         return (*inputs, targets) if len(data) > 2 else (inputs, targets)
 
-    def held_out(self, data: Any, purpose: str) -> Batches:
+    def held_out(self, data: Any, purpose: str, room: int) -> Batches:
         """Read examples that the networks must not have been trained on."""
-        examples = self.examples(data)
+        examples = self.examples(data, room)
         if self.marks is None:
             return examples
         marks = np.unpackbits(self.marks)
@@ -134,7 +135,7 @@ def _reordered(frame: Any, names: list[str]) -> Any:
 
 
 def _places(examples: Batches, size: int) -> Array:
-    hashes = np.concatenate(list(map(_hashes, examples.each())))
+    hashes = np.concatenate([_hashes(batch.counted_rows) for batch in examples.each()])
     return ((hashes >> np.uint64(24)) % np.uint64(size)).astype(np.int64)
 
 
@@ -142,7 +143,7 @@ def _hashes(examples: Examples) -> Array:
     """Of each row, whatever the types and shapes of its numbers."""
     hashes = np.zeros(len(examples), np.uint64)
     for number, tensor in enumerate(tensors_in((examples.inputs, examples.targets))):
-        rows = tensor.reshape(len(examples), -1)
+        rows = tensor.reshape(len(examples), tensor.shape[1:].numel())
         odd = np.random.PCG64(number).random_raw(rows.shape[1]) | np.uint64(1)
         for span in spans(len(rows), max(1, _CHUNK // max(1, rows.shape[1]))):
             bits = (rows[span].to("cpu", torch.float32) + 0.0).numpy().view(np.uint32)

@@ -45,15 +45,9 @@ class Weighting:
 
     def marked(self, data: Batches) -> Batches:
         """With the weights and groups of its rows."""
-        count = len(data) // data.draws
-        for name, values in (("sample_weight", self.sample_weight), ("groups", self.groups)):
-            if values is not None and len(values) != count:
-                raise ValueError(
-                    f"{name} has {len(values)} values for {count} rows. Give one for each row, in "
-                    "the order of the data set."
-                )
-        weights = None if self.sample_weight is None else self.sample_weight[:, None]
-        return data.marked(None if weights is None else weights / weights.max(), self.groups)
+        weights = _by_row("sample_weight", self.sample_weight, data)
+        weights = None if weights is None else weights[:, None] / weights.max().clamp_min(1e-300)
+        return data.marked(weights, _by_row("groups", self.groups, data))
 
     def by_class(self, data: Batches, likelihood: Likelihood, outputs: Tensor) -> Tensor:
         """The weight of each class. `data` has been checked, and `outputs` are any raw ones."""
@@ -85,6 +79,18 @@ class Weighting:
     def restore(cls, stored: Stored) -> "Weighting":
         saved = stored.header | stored.group("weighting")
         return cls.of(*(saved.get(field.name) for field in fields(cls)))
+
+
+def _by_row(name: str, values: Tensor | None, data: Batches) -> Tensor | None:
+    count, chosen = len(data) // data.draws, data.chosen
+    if values is None or len(values) == count:
+        return values
+    if chosen and len(values) == chosen[1]:
+        return values[chosen[0]]
+    raise ValueError(
+        f"{name} has {len(values)} values for {count} rows. Give one for each row, in the order of "
+        "the data set."
+    )
 
 
 def _checked(name: str, values: Any) -> Tensor:

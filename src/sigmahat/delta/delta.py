@@ -110,13 +110,13 @@ class Delta(Predictor):
                 "on held-out rows with tune_l2."
             )
         weighting = Weighting.of(sample_weight, class_weight, groups)
-        examples = as_batches(data, request.budget.for_data, many_draws=True)
-        rows, inputs = TrainingRows.of(data, examples), examples.sample.inputs
+        examples = as_batches(data, room := request.budget.for_data, many_draws=True)
+        rows, inputs = TrainingRows.of(data, weighting.marked(examples)), examples.sample.inputs
         choose_weights(module, weights, inputs)
         network = Subnetwork.find(module, inputs)
         examples, family = prepared(module, examples, family, weighting)
         if validation is not None:
-            validation = prepared(module, rows.held_out(validation, "validation"), family)[0]
+            validation = prepared(module, rows.held_out(validation, "validation", room), family)[0]
         problem = Problem(network.derivatives(inputs), examples, family, request.budget.for_chunks)
         problem, request = settled(problem, request, validation)
         problem = problem.after_frozen_layers(request.budget.for_data)
@@ -143,6 +143,10 @@ class Delta(Predictor):
     def curvature(self) -> str:
         """`eigenpairs` or `kronecker`."""
         return self._curvature.name
+
+    @property
+    def room_for_data(self) -> int:
+        return min(super().room_for_data, self._budget.for_data)
 
     @property
     def model(self) -> nn.Module:
@@ -194,7 +198,7 @@ class Delta(Predictor):
             l2 = curvature.likeliest_l2(self._network.squared_norm)
         if validation is None:
             return self.using(l2=l2)
-        unseen = self.rows.held_out(validation, "validation")
+        unseen = self.rows.held_out(validation, "validation", self.room_for_data)
         derivatives = self._network.derivatives(unseen.sample.inputs)
         examples = prepared(derivatives.module, unseen, self.likelihood)[0]
         problem = Problem(derivatives, examples, self.noise_model, self._budget.for_chunks)

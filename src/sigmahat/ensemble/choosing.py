@@ -27,15 +27,15 @@ def choose_training(
     weighting: Weighting,
     memory_gb: float | None = None,
 ) -> Training:
+    room = room_for_data(memory_gb)
     if own := own_kind(make_model, settings):
-        return own(make_model, data, likelihood, team[0], device, settings, weighting)
+        return own(make_model, data, likelihood, team[0], device, settings, weighting, room)
     if "trainer" in settings:
         raise ValueError(
             "trainer= is for a LightningModule that defines training_step, and make_model returns "
             "none. Leave it out, or pass your loop as train=."
         )
-    examples = as_batches(data, room_for_data(memory_gb))
-    setup = Setup.open(make_model, examples, likelihood, team[0], device, weighting)
+    setup = Setup.open(make_model, as_batches(data, room), likelihood, team[0], device, weighting)
     return tuning.settled(setup, settings, team)
 
 
@@ -53,9 +53,8 @@ def continued_training(
     if isinstance(recipe, Recipe):
         if settings:
             raise ValueError(f"New members keep the recipe. Leave out {', '.join(settings)}.")
-        examples = as_batches(data, room_for_data(None))
         return PackedTraining(
-            Setup.open(make_model, examples, likelihood, member, device, weighting), recipe
+            Setup.open(make_model, data, likelihood, member, device, weighting), recipe
         )
     settings = settings or recipe.settings
     if described(settings) != recipe.description or not (own := own_kind(make_model, settings)):

@@ -14,12 +14,13 @@ from sigmahat.core import storage
 from sigmahat.core.conventions import check_outputs, check_trained
 from sigmahat.core.examples import Batches, Inputs, spread_rows
 from sigmahat.core.likelihoods import Gaussian, Likelihood, Normal, make_likelihood
+from sigmahat.core.logit_axes import suited
 from sigmahat.core.modes import differentiating
 from sigmahat.core.network import fingerprint, loose_tensors, working_copy
 from sigmahat.core.placement import require_batch_axis
 from sigmahat.core.prediction import Prediction, Predictor
-from sigmahat.core.reading import as_batches
-from sigmahat.core.targets import prepared, suited
+from sigmahat.core.reading import as_batches, room_for_data
+from sigmahat.core.targets import prepared
 from sigmahat.core.training_rows import TrainingRows
 from sigmahat.core.weighting import Weighting
 from sigmahat.ensemble import saving
@@ -164,13 +165,13 @@ class Ensemble(Predictor):
                 "A gaussian ensemble needs noise=, or its training rows as data=, or held-out rows "
                 "as validation=."
             )
-        examples = unseen = None
+        examples, unseen, room = None, None, room_for_data(memory_gb)
         if data is not None:
-            examples = wrapped._checked(as_batches(data))
+            examples = wrapped._checked(as_batches(data, room))
             wrapped.rows = TrainingRows.of(data, examples)
             check_trained(copies[0], examples, wrapped.likelihood)
         if validation is not None:
-            unseen = wrapped._checked(wrapped.rows.held_out(validation, "validation"))
+            unseen = wrapped._checked(wrapped.rows.held_out(validation, "validation", room))
             if data is None:  # then these name the columns
                 wrapped.rows = replace(TrainingRows.of(validation, unseen), marks=None)
         if not isinstance(family, Normal) or noise is not None:

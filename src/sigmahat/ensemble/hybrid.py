@@ -126,7 +126,7 @@ class Hybrid(Predictor):
             "variance": family.settings().get("variance") if isinstance(family, Normal) else None,
             "validation": None
             if validation is None
-            else own.rows.held_out(validation, "validation"),
+            else own.rows.held_out(validation, "validation", room_for_data(memory_gb)),
             "l2": l2 or (recipe and recipe.l2) or "auto",
         }
         jackknives, ours = [], trained_here(isinstance(recipe, Recipe))
@@ -141,6 +141,10 @@ class Hybrid(Predictor):
                     break
         ratio = _seed_ratio(own, jackknives[0], examples.sample.spread(_SAMPLE))
         return cls(own, jackknives, [1 / len(jackknives)] * len(jackknives), ratio)
+
+    @property
+    def room_for_data(self) -> int:
+        return self.jackknives[0].room_for_data
 
     def using(self, *, rank: int) -> "Hybrid":
         """The same fit with a K of at most `rank`."""

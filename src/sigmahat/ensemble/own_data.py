@@ -11,8 +11,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from sigmahat.core.examples import Batches, Examples, map_inputs, row_count
 from sigmahat.core.loaders import EMPTY, OrderedLoader, is_loadable, training_loader
+from sigmahat.core.pairs import TARGET_KEYS
 from sigmahat.core.placement import placed
-from sigmahat.core.reading import TARGET_KEYS, as_batches, room_for_data
+from sigmahat.core.reading import as_batches
 from sigmahat.ensemble.own_samplers import repeating_samplers, sampler_like
 
 _CPU = torch.device("cpu")
@@ -21,7 +22,7 @@ _CPU = torch.device("cpu")
 class OwnData:
     """A Dataset is read again for every batch, so that its augmentation is drawn afresh."""
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: Any, room: int | None = None) -> None:
         self.datamodule = None
         if hasattr(data, "train_dataloader"):
             self.datamodule = None if isinstance(data, nn.Module) else data
@@ -35,12 +36,12 @@ class OwnData:
                     "The DataLoader's items are whole batches, whose rows can't be resampled. Pass "
                     "a Dataset of single examples, with a batch_size."
                 )
-            self._keys, self._batch_size = ordered.keys, data.batch_size or len(ordered.plan[0])
+            self._keys = ordered.keys
             is_whole = self._keys == list(range(len(dataset)))
             self._dataset = dataset if is_whole else Subset(dataset, self._keys)
         elif is_loadable(data):
             self._dataset = _with_rows(data)
-        self.examples: Batches = as_batches(data, room_for_data(None))
+        self.examples: Batches = as_batches(data, room)
         """For the checks and the noise. No member trains on these, if there is a Dataset."""
         self._is_flat = self._dataset is None and _has_flat_rows(data)
         self._key = next((k for k in TARGET_KEYS if isinstance(data, Mapping) and k in data), None)
@@ -61,13 +62,13 @@ class OwnData:
         return _NestedTensors(parts)
 
     def resampled_loader(
-        self, rows: Tensor, network: nn.Module, chances: Any = None
+        self, rows: Tensor, network: nn.Module, weights: Tensor | None = None
     ) -> DataLoader[Any]:
         """A copy of the user's, which draws from torch's default generator and so from the seed.
-        A sampler of `chances` takes the place of its own."""
+        With `weights` for the rows, it draws them in proportion."""
         given, loader = self.loader, copy.copy(self.loader)  # a subclass keeps its way of loading
-        if sampler := chances or sampler_like(given, rows):
-            batches = torch_data.BatchSampler(sampler, self._batch_size, given.drop_last)
+        if sampler := sampler_like(given, self._keys, rows, weights):
+            batches = torch_data.BatchSampler(sampler, given.batch_size, given.drop_last)
             vars(loader).update(dataset=self.dataset(rows, network), sampler=sampler)
             vars(loader).update(batch_sampler=batches)
         else:

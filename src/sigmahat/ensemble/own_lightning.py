@@ -29,6 +29,8 @@ class LightningTraining(OwnTraining):
         "plain network that the module holds."
     )
 
+    uses_loader = True
+
     def _check(self) -> None:
         settings = self.settings
         self._lightning = import_module(lightning_package(self.setup.make_model) or "")
@@ -58,10 +60,10 @@ class LightningTraining(OwnTraining):
         return network
 
     def _loader(self, rows: Tensor) -> DataLoader[Any]:
-        weights = None if self.row_weights is None else self.row_weights[rows].tolist()
-        chances = WeightedRandomSampler(weights, len(rows)) if weights else None
+        weights = None if self.row_weights is None else self.row_weights[rows]
         if self.data.loader is not None:
-            return self.data.resampled_loader(rows, self.setup.sample, chances)
+            return self.data.resampled_loader(rows, self.setup.sample, weights)
+        chances = None if weights is None else WeightedRandomSampler(weights.tolist(), len(rows))
         size = int(self.settings.get("batch_size", Recipe.batch_size))
         shuffle = self.settings.get("shuffle", Recipe.shuffle)
         return DataLoader(

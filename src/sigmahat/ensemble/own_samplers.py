@@ -9,22 +9,37 @@ import torch
 from torch import Tensor
 from torch.utils import data as torch_data
 
+_TORCHS_OWN = (
+    torch_data.SequentialSampler,
+    torch_data.RandomSampler,
+    torch_data.SubsetRandomSampler,
+    torch_data.WeightedRandomSampler,
+)
 
-def sampler_like(loader: Any, rows: Tensor) -> torch_data.Sampler[int] | None:
-    """Over the places in `rows`, if the loader has one of torch's own samplers."""
+
+def sampler_like(
+    loader: Any, keys: Sequence[Any], rows: Tensor, weights: Tensor | None
+) -> torch_data.Sampler[int] | None:
+    """Over the places in `rows`, which number the `keys`, if the loader's is one of torch's."""
     given, places = loader.sampler, range(len(rows))
-    kind = type(given) if loader.batch_size else None
-    if kind is torch_data.SequentialSampler:
+    if not loader.batch_size or type(given) not in _TORCHS_OWN:
+        if weights is not None:
+            raise ValueError(
+                "Weights can't be combined with a sampler of your own. Apply them in that sampler "
+                "or in your loss, and leave out sample_weight and class_weight."
+            )
+        return None
+    draws = max(1, len(given) * len(rows) // len(keys))
+    if weights is not None:
+        return torch_data.WeightedRandomSampler(weights.tolist(), draws)
+    if isinstance(given, torch_data.SequentialSampler):
         return torch_data.SequentialSampler(places)
-    if kind is torch_data.SubsetRandomSampler:
+    if isinstance(given, torch_data.SubsetRandomSampler):
         ranks = torch.as_tensor(given.indices).argsort().argsort().tolist()  # for the same order
         return torch_data.SubsetRandomSampler(ranks if len(ranks) == len(rows) else places)
-    if kind not in (torch_data.RandomSampler, torch_data.WeightedRandomSampler):
-        return None
-    draws = max(1, len(given) * len(rows) // len(loader.dataset))
-    if kind is torch_data.RandomSampler:
+    if isinstance(given, torch_data.RandomSampler):
         return torch_data.RandomSampler(places, given.replacement, draws)
-    return torch_data.WeightedRandomSampler(given.weights[rows], draws, given.replacement)
+    return torch_data.WeightedRandomSampler(given.weights[keys][rows], draws, given.replacement)
 
 
 def repeating_samplers(loader: Any, keys: Sequence[Any]) -> dict[str, Any]:

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from sigmahat.core.choices import require_choice
 from sigmahat.core.conventions import check_trained
-from sigmahat.core.examples import Examples
 from sigmahat.core.likelihoods import Likelihood
 from sigmahat.core.network import duplicate, fingerprint
 from sigmahat.core.progress import progress_bar
@@ -35,6 +34,8 @@ class OwnTraining(Training):
     """The settings that it takes."""
     remedy: str
     """For a setting of our recipe."""
+    uses_loader = False
+    """Whether a loader's own sampler takes part."""
 
     def __init__(
         self,
@@ -45,6 +46,7 @@ class OwnTraining(Training):
         device: torch.device | str | None,
         settings: Mapping[str, Any],
         weighting: Weighting,
+        room: int | None = None,
     ) -> None:
         ours = {*Recipe.__dataclass_fields__, "epochs", "trainer"}
         if ignored := [key for key in settings if key in ours and key not in self.keywords]:
@@ -52,7 +54,7 @@ class OwnTraining(Training):
         for key in settings:
             require_choice("training setting", key, self.keywords)
         self.settings, self.recipe = settings, OwnRecipe(described(settings), settings)
-        self.data = OwnData(data)
+        self.data = OwnData(data, room)
         self.setup = Setup.open(
             make_model, self.data.examples, likelihood, member, device, weighting
         )
@@ -61,14 +63,15 @@ class OwnTraining(Training):
 
     def _row_weights(self, weighting: Weighting) -> Tensor | None:
         """Those that were given to us, and that the user's loss therefore knows nothing of."""
-        examples, given = self.setup.examples, self.data.examples
-        has_own = isinstance(given, Examples) and given.weights is not None and not self.data.loader
+        examples, likelihood = self.setup.examples, self.setup.likelihood
+        has_own = self.data.examples.sample.weights is not None
+        has_own &= not (self.uses_loader and self.data.loader is not None)
         if weighting.sample_weight is None and weighting.class_weight is None and not has_own:
             return None
-        tables = (weights_of(batch, self.setup.likelihood) for batch in examples.each())
+        tables = (weights_of(batch, likelihood) for batch in examples.each())
         if (
             weighting.class_weight is not None
-            and weights_of(examples.sample, self.setup.likelihood).shape[1] > 1
+            and weights_of(examples.sample, likelihood).shape[1] > 1
         ):
             raise ValueError(
                 "Your own training can't be given class weights for several labels in a row. Set "
@@ -145,6 +148,8 @@ class LoopTraining(OwnTraining):
             raise TypeError(
                 f"train must be a function of ({', '.join(['model', 'dataset', *further])}) that "
                 "trains the model. Fix any further arguments with functools.partial."
+                + " The rows have weights, from you or from your sampler."
+                * len(further)
             ) from None
 
     def require_heard(self, listener: CostListener | None) -> None:

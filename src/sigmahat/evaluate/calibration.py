@@ -97,11 +97,18 @@ class Calibrated(Predictor):
         self.likelihood, self.rows = self.base.likelihood, self.base.rows
 
     def predict(self, inputs: Any) -> CalibratedPrediction:
-        return self.calibration.apply(self.base.predict(inputs), self.likelihood)
+        parts = map(self.base.predict, self.rows.inputs(inputs))
+        return CalibratedPrediction.joined(
+            self.calibration.apply(p, self.likelihood) for p in parts
+        )
 
     def variation(self) -> CalibratedVariation:
         scales = self.calibration.temperature, self.calibration.variance_scale
         return CalibratedVariation(self.base.variation(), self.likelihood, *scales)
+
+    @property
+    def room_for_data(self) -> int:
+        return self.base.room_for_data
 
     def stored(self) -> Stored:
         header = {"method": "calibrated", "calibration": vars(self.calibration)}
@@ -119,7 +126,7 @@ def calibrate(predictor: Predictor, data: Any, level: float = 0.9) -> Calibrated
     """Calibrate on `data` that the predictor was not trained on. Intervals and class sets then
     hold the target with probability `level` or more, on average over data like these."""
     examples, base = (
-        predictor.rows.held_out(data, "calibration"),
+        predictor.rows.held_out(data, "calibration", predictor.room_for_data),
         getattr(predictor, "base", predictor),
     )
     if not isinstance(base.likelihood, PerPosition):  # before the long work

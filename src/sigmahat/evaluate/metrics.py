@@ -21,7 +21,7 @@ Curve = tuple[Array, Array]
 
 def quality(predictor: Predictor, data: Any) -> dict[str, float]:
     """The scores of any predictor on `data` that it has not seen."""
-    return scores(*answers(predictor, predictor.rows.examples(data)))
+    return scores(*answers(predictor, predictor.rows.examples(data, predictor.room_for_data)))
 
 
 def scores(p: Prediction, targets: Tensor, likelihood: Likelihood) -> dict[str, float]:

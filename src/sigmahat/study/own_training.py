@@ -27,9 +27,9 @@ def own_training(
         loop = load_function(*training.loop)
 
         @wraps(loop)
-        def counted(model: Any, dataset: Any) -> Any:
+        def counted(model: Any, dataset: Any, **weights: Any) -> Any:
             on_member()
-            return loop(model, dataset)
+            return loop(model, dataset, **weights)
 
         return data, weights | {"train": counted, "on_progress": None}
     options = dict(training.trainer or {})
