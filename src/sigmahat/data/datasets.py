@@ -41,10 +41,19 @@ def is_more_than_arrays(data: Any) -> bool:
 
 def sampler_weights(data: Any) -> Array | None:
     """How often a loader draws each row, if not equally often."""
-    from torch.utils.data import WeightedRandomSampler
+    weights = sampling.weights if (sampling := _sampling(data)) else None
+    return None if weights is None else weights[:, 0].numpy()
 
-    sampler = getattr(data, "sampler", None)
-    return sampler.weights.numpy() if isinstance(sampler, WeightedRandomSampler) else None
+
+def _sampling(data: Any) -> Any:
+    """Of a loader that draws single rows from a data set."""
+    from torch.utils.data import DataLoader, IterableDataset
+
+    from sigmahat.core.samplers import sampling_of
+
+    if not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset):
+        return None
+    return sampling if (sampling := sampling_of(data)).batch_size else None
 
 
 def is_augmented(data: Any, source: str) -> bool:
@@ -63,13 +72,13 @@ def is_augmented(data: Any, source: str) -> bool:
 
 def _rows_and_collation(data: Any) -> tuple[Any, Any]:
     """The latter is None unless it is the user's own."""
-    from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, default_collate
+    from torch.utils.data import DataLoader, Subset, default_collate
 
     if not isinstance(data, DataLoader):
         return data, None
     rows, is_own = data.dataset, data.batch_sampler and data.collate_fn is not default_collate
-    if type(data.sampler) is SubsetRandomSampler:  # a common way to split one Dataset
-        rows = Subset(rows, sorted(map(int, data.sampler.indices)))
+    if sampling := _sampling(data):  # a sampler is a common way to split one Dataset
+        rows = Subset(rows, sampling.keys)
     return rows, data.collate_fn if is_own else None
 
 
