@@ -38,4 +38,4 @@ def resumed(
         return None
     known = [each for each in weights if each is not None]
     parts = torch.cat(targets), torch.cat(known) if known else None, data.groups, data.counting
-    return [Rest(module, cut) for module in modules], _Drawn(features, *parts, data.draws)
+    return [Rest(module, cut) for module in modules], _Drawn(features, *parts, draws=data.draws)
