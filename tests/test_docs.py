@@ -50,6 +50,12 @@ def test_the_page_on_deployment_runs(tmp_path, monkeypatch):
     np.testing.assert_allclose(scope["served_std"], p.total_std, rtol=1e-4)
 
 
+def test_the_page_on_tables_runs(monkeypatch):
+    monkeypatch.setattr("sigmahat.tabular.training._STEPS", 40)
+    scope = run_page("tables.md")
+    assert 0.65 < scope["y"][400:].between(scope["lower"], scope["upper"]).mean() < 0.95
+
+
 def test_the_config_reference_is_up_to_date():
     page = (ROOT / "docs/config.md").read_text(encoding="utf-8")
     reference = runpy.run_path(str(ROOT / "docs/config_reference.py"))["reference"]

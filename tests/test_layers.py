@@ -15,10 +15,12 @@ ORDER = [
     "delta",
     "ensemble",
     "evaluate",
+    "tabular",
     "loading",
     "data",
     "models",
     "serving",
+    "estimators",
     "report",
     "study",
 ]

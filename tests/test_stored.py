@@ -20,8 +20,7 @@ SINCE = {"delta": 1, "ensemble": 1, "hybrid": 2, "calibrated": 2}
     [(v, method) for method, first in SINCE.items() for v in range(first, FORMAT_VERSION + 1)],
 )
 def test_a_saved_predictor_gives_what_it_gave(version, method):
-    folder, model = STORED / str(version), mlp()
-    model.load_state_dict(load_file(folder / "model.safetensors"))
+    folder, model = STORED / str(version), _model(str(version))
     expected = np.load(folder / "expected.npz")
     prediction = sh.load(folder / method, model).predict(expected["inputs"])
     fields = [key.split("/")[1] for key in expected if key.startswith(f"{method}/")]
@@ -36,3 +35,23 @@ def test_a_saved_predictor_gives_what_it_gave(version, method):
             assert (inner.abs() <= outer.abs() + 1e-5).all()
         else:
             torch.testing.assert_close(getattr(prediction, field), saved)
+
+
+def test_a_saved_table_ensemble_gives_what_it_gave_at_another_level():
+    expected = dict(np.load(STORED / "4/table_ensemble/expected.npz"))
+    p = sh.load(STORED / "4/table_ensemble").predict(expected.pop("inputs"), level=0.8)
+    for field, values in expected.items():
+        torch.testing.assert_close(getattr(p, field), torch.from_numpy(values))
+
+
+def test_an_earlier_calibration_has_only_its_own_level():
+    calibrated = sh.load(STORED / "3/calibrated", _model("3"))
+    assert calibrated.at(calibrated.calibration.level).calibration == calibrated.calibration
+    with pytest.raises(ValueError, match="An earlier sigmahat calibrated"):
+        calibrated.at(0.55)
+
+
+def _model(version):
+    model = mlp()
+    model.load_state_dict(load_file(STORED / version / "model.safetensors"))
+    return model

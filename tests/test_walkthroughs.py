@@ -16,11 +16,14 @@ from sklearn.datasets import load_diabetes, load_digits
 from warm import start
 from workbench import ROOT, Workbench, answers, free_port, wait_until
 
+import sigmahat as sh
+
 BRIEF = [
     "training={steps: 300, l2: 0.03}",
     "ensemble={members: 2, tuned: false, hybrid: false}",
     "bootstrap={kinds: []}",
     "delta={max_rank: 40}",
+    "table_ensemble={steps: 60}",
 ]
 
 
@@ -74,7 +77,14 @@ def test_a_table_and_serving_its_logged_model(follow, tmp_path):
     assert (out.progression_mean - truth).std() < 0.75 * truth.std()
     assert ((out.progression_lower < truth) & (truth < out.progression_upper)).mean() > 0.8
 
-    (model,) = Workbench(tmp_path).query("SELECT model_id FROM logged_models WHERE name = 'delta'")
+    report = Path("results/patients/report.html").read_text(encoding="utf-8")
+    assert "Use “Table ensemble”" in report
+    assert "Linear model" in report
+    exported = sh.open_predictor("results/patients").predictor.base
+    assert exported.folds.shape[1] == 400  # it has learnt from the test rows too
+
+    logged = "SELECT model_id FROM logged_models WHERE name = 'table_ensemble'"
+    (model,) = Workbench(tmp_path).query(logged)
     records = json.loads(pd.read_csv("new.csv").to_json(orient="records"))
     answer = served(f"models:/{model[0]}", [*records, records[0] | {"bmi": None}])
     numbers = out.filter(like="progression")

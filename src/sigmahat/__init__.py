@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from sigmahat.delta.delta import Delta
     from sigmahat.ensemble.ensemble import Ensemble
     from sigmahat.ensemble.hybrid import Hybrid
+    from sigmahat.estimators.classifier import Classifier
+    from sigmahat.estimators.regressor import Regressor
     from sigmahat.evaluate.calibration import Calibrated, calibrate
     from sigmahat.evaluate.comparison import Comparison, compare
     from sigmahat.evaluate.metrics import quality
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Calibrated",
+    "Classifier",
     "Comparison",
     "Delta",
     "Ensemble",
@@ -25,6 +28,7 @@ __all__ = [
     "Hybrid",
     "Likelihood",
     "Prediction",
+    "Regressor",
     "calibrate",
     "compare",
     "load",
@@ -35,6 +39,7 @@ __all__ = [
 # Imported on first use: the Snakefile and the command line must not wait for torch.
 _HOMES = {
     "Calibrated": "evaluate.calibration",
+    "Classifier": "estimators.classifier",
     "Comparison": "evaluate.comparison",
     "Delta": "delta.delta",
     "Ensemble": "ensemble.ensemble",
@@ -42,6 +47,7 @@ _HOMES = {
     "Hybrid": "ensemble.hybrid",
     "Likelihood": "core.likelihoods",
     "Prediction": "core.prediction",
+    "Regressor": "estimators.regressor",
     "calibrate": "evaluate.calibration",
     "compare": "evaluate.comparison",
     "load": "loading",

@@ -88,6 +88,11 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument(
         "--out", metavar="FILE", type=Path, required=True, help=".csv, .tsv, .xlsx or .parquet"
     )
+    predict.add_argument(
+        "--level",
+        type=float,
+        help="of intervals and class sets, such as 0.95; default: the study's",
+    )
     _add_reading_options(predict)
     ui = commands.add_parser("ui", help="browse this folder's runs in MLflow, on 127.0.0.1")
     ui.add_argument("--port", type=int, default=5000, help="default: %(default)s")
@@ -110,10 +115,13 @@ def _init(name: str | None = None, likelihood: str | None = None, **data: Any) -
     start_study(data, name, likelihood)
 
 
-def _predict(folder: Path, data: Path, out: Path, **reading: Any) -> None:
+def _predict(
+    folder: Path, data: Path, out: Path, level: float | None = None, **reading: Any
+) -> None:
     from sigmahat.serving.exported import open_predictor
 
-    print(*open_predictor(folder).predict_to(data, out, **reading), sep="\n", file=sys.stderr)
+    predictor = open_predictor(folder).at(level)
+    print(*predictor.predict_to(data, out, **reading), sep="\n", file=sys.stderr)
 
 
 def snakefile() -> Path:

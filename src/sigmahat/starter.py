@@ -32,9 +32,10 @@ training:
   clip: 1.0
 delta: {{estimators: [refit], repetitions: 1, max_rank: {max_rank}}}
 ensemble: {ensemble}
-bootstrap: {bootstrap}  # kinds: [drwi] trains one, and kinds: [] does not
+{tables}bootstrap: {bootstrap}  # kinds: [drwi] trains one, and kinds: [] does not
 quality: {{level: 0.9, unfamiliar: none, dropout: false}}  # level: of intervals and class sets
 """
+_TABLE_ENSEMBLE = "table_ensemble: {fit: true}  # has its own networks, and mostly predicts best\n"
 
 
 def start_study(data: dict[str, Any], name: str | None, likelihood: str | None) -> None:
@@ -54,6 +55,7 @@ def start_study(data: dict[str, Any], name: str | None, likelihood: str | None) 
         name=_yaml(name),
         data="\n".join(f"  {key}: {_yaml(value)}" for key, value in data.items()),
         likelihood=found.likelihood,
+        tables=_TABLE_ENSEMBLE * (source_kind(data["source"]) == "table"),
         **{key: _yaml(value) for key, value in sizes.items()},
     )
     with file.open("x", encoding="utf-8") as config:

@@ -8,6 +8,9 @@ from oracles import distribution
 from torch import nn
 
 import sigmahat as sh
+from sigmahat.evaluate.conformal import kept_scores, set_thresholds
+
+pytestmark = pytest.mark.filterwarnings("ignore:Too few calibration rows")
 
 
 def overconfident(likelihood, count):
@@ -92,3 +95,38 @@ def test_a_calibrated_delta_loads_onto_its_model_alone(tmp_path):
         sh.load(tmp_path, mlp())
     with pytest.raises(ValueError, match="between 0 and 1"):
         sh.calibrate(delta, (x[30:], y[30:]), level=90)
+
+
+def test_each_class_is_covered_at_any_level_however_rare(tmp_path):
+    layer, x = nn.Linear(1, 3), torch.randn(30_000, 1)
+    layer.load_state_dict(
+        {"weight": torch.eye(3, 1, dtype=x.dtype).flip(0), "bias": -torch.arange(3.0) * 2}
+    )
+    y = torch.distributions.Categorical(logits=layer(x)).sample()
+    base = sh.Ensemble.wrap([layer], likelihood="categorical")
+    sh.calibrate(base, (x[:15_000], y[:15_000])).save(tmp_path)
+    for level in (0.6, 0.9):
+        sets = sh.load(tmp_path, layer).predict(x[15_000:], level).sets
+        common, *rare = (float(sets[y[15_000:] == c, c].double().mean()) for c in range(3))
+        assert common > level
+        assert rare == pytest.approx([level] * 2, abs=0.08)
+
+
+def test_classes_with_few_rows_share_a_threshold_and_are_named():
+    many = list(range(19))
+    assert set_thresholds([many, [30] * 5, [40] * 4, []], 0.9) == [17, 40, 40, 40]
+    assert set_thresholds([many, [1, 25]], 0.9) == [17, 25]
+    assert set_thresholds([many, [1, 2]], 0.9) == [17, 17]
+    base, x, _ = overconfident("categorical", 30)
+    with pytest.warns(UserWarning, match="at 90%, which takes 9 of its own: 2[.]"):
+        calibrated = sh.calibrate(base, (x, torch.arange(30) // 13))
+    assert repr(calibrated.predict(x)).startswith("CalibratedPrediction([30, 3], mean ")
+
+
+def test_thinning_very_many_scores_only_widens_the_regions():
+    scores = torch.rand(23_456)
+    for level in (0.5, 0.9, 0.999):
+        (exact,), (thinned,) = (
+            set_thresholds([each], level) for each in (sorted(scores.tolist()), kept_scores(scores))
+        )
+        assert exact <= thinned < exact + 0.002

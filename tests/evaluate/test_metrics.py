@@ -35,6 +35,7 @@ def test_classification_scores_by_hand(likelihood):
     assert found == pytest.approx(
         {
             "accuracy": 0.75,
+            "auc": 2.5 / 4,  # of the four pairs, two are in order and one is a tie
             "nll": -math.log(0.9 * 0.1 * 0.75 * 0.6) / 4,
             "brier": 2 * (0.1**2 + 0.9**2 + 0.25**2 + 0.4**2) / 4,
             "ece": (2 * 0.4 + 0.25 + 0.4) / 4,

@@ -55,7 +55,7 @@ def adopt_saved_networks():
 def fits_wait_for_it(w):
     """A priority. The longest chains of jobs begin with these networks."""
     methods = graph.split(w).methods.values()
-    return 7 if any(m.fit_folder and m.populations[0].name == w.population for m in methods) else 3
+    return 7 if any(m.fit_folder and m.population and m.population.name == w.population for m in methods) else 3
 
 
 def environment(wildcards):

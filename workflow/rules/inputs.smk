@@ -44,8 +44,8 @@ def unfamiliar_images(w):
 def tuned_l2(w):
     split = graph.split(w)
     if "method" in w.keys() or "population" in w.keys():
-        name = w.get("population") or method_of(w).populations[0].name
-        if split.populations[name].own_recipe:
+        population = split.populations[w.population] if "population" in w.keys() else method_of(w).population
+        if not population or population.own_recipe:
             return []
     if split.study.training.l2 != "auto" or not data(w):
         return []
@@ -82,7 +82,7 @@ def method_networks(w, method=None):
     """Those of the repetitions in the job's pack, or else of the first."""
     method, repetitions = method or method_of(w), members(w.get("pack", "0-0"))
     numbers = range(repetitions.start * method.members, repetitions.stop * method.members)
-    return trained(w, method.populations[0].name, numbers)
+    return trained(w, method.population.name, numbers) if method.population else []
 
 
 def first_fit(w, method=None):

@@ -24,7 +24,7 @@ from sigmahat.core.variation import Estimate, Function, Variation
 P = TypeVar("P", bound="Prediction")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Prediction:
     """Each field is a CPU tensor [n, outputs], or of the logits' shape where they have pixels or
     tokens. For classifiers it is on the probability scale."""
@@ -90,6 +90,16 @@ class Prediction:
     def score(self) -> Tensor:
         """One number per input [n]: the root of the epistemic variance summed over outputs."""
         return self.epistemic_std.flatten(1).norm(dim=1)
+
+    def __repr__(self) -> str:
+        """The shape, and the range of each main field."""
+        parts = [str(list(self.mean.shape))]
+        for name, values in vars(self).items() if self.mean.numel() else ():
+            if values is not None and name == "sets":
+                parts.append("sets")
+            elif values is not None and name not in ("std_lower", "std_upper", "outputs"):
+                parts.append(f"{name} {values.min():.3g} to {values.max():.3g}")
+        return f"{type(self).__name__}({', '.join(parts)})"
 
 
 def by_position(p: P, targets: Tensor, likelihood: Likelihood) -> tuple[P, Tensor, Likelihood]:

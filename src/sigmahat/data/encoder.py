@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from sigmahat.core.storage import Array
+from sigmahat.data.bounds import Bounds, checked_bounds, evident_bounds
 
 _ARRAYS = ("feature_mean", "feature_scale", "target_mean", "target_scale")
 
@@ -22,10 +23,17 @@ class Column:
     """What a number's cells are written with, such as kg."""
     rare: list[str] = field(default_factory=list)
     """The labels that training had too seldom to give them an input."""
+    span: list[float] = field(default_factory=list)
+    """The least and the greatest number or date that training had."""
 
     @property
     def is_input(self) -> bool:
         return self.kind in ("number", "category", "date", "time")
+
+    def far_out(self, values: Array) -> Array:
+        """Which values lie outside the training rows' span by more than half its width."""
+        low, high = self.span or (-np.inf, np.inf)
+        return (values < low - (high - low) / 2) | (values > high + (high - low) / 2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +49,8 @@ class Encoder:
     feature_scale: Array = field(default_factory=lambda: np.ones(1))
     target_mean: Array = field(default_factory=lambda: np.zeros(1))
     target_scale: Array = field(default_factory=lambda: np.ones(1))
+    target_bounds: list[Bounds] = field(default_factory=list)
+    """What each regression target can be, in its own units."""
     divisor: float | None = 1.0
     """Pixels are stored as bytes and divided by this for the network. None keeps whole numbers."""
     deep_bits: int = 16
@@ -75,9 +85,36 @@ class Encoder:
         """Undo the scaling of regression targets."""
         return targets * self.target_scale + self.target_mean
 
+    def scaled_targets(self, targets: Array) -> Array:
+        if np.isinf(self.target_scale).any():
+            name = self.target_names[int(np.isinf(self.target_scale).argmax())]
+            raise ValueError(
+                f"The target {name} is the same in all training rows, so there is nothing to learn."
+            )
+        return (targets - self.target_mean) / self.target_scale
+
     def scaling_targets(self, targets: Array) -> "Encoder":
         mean, scale = moments(targets)
         return replace(self, target_mean=mean, target_scale=scale)
+
+    def bounding_targets(self, targets: Array, given: Bounds | None = None) -> "Encoder":
+        """By the bounds that are `given` for all of them, or else that their values suggest."""
+        bounds = [
+            evident_bounds(column) if given is None else checked_bounds(given, column, name)
+            for name, column in zip(self.target_names, targets.T, strict=True)
+        ]
+        return replace(self, target_bounds=bounds)
+
+    def within_bounds(self, values: Array) -> Array:
+        """For targets [n, D] in their own units."""
+        lows, highs = np.array(self.target_bounds or [[None, None]], float).T
+        return values.clip(np.fmax(lows, -np.inf), np.fmin(highs, np.inf))
+
+    @property
+    def target_floors(self) -> list[float | None]:
+        """The least that each target can be, in the network's units."""
+        scaling = zip(self.target_bounds, self.target_mean, self.target_scale, strict=False)
+        return [None if low is None else float((low - m) / s) for (low, _), m, s in scaling]
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {name: getattr(self, name).tolist() for name in _ARRAYS}

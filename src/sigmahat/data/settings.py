@@ -12,6 +12,7 @@ class Settings:
     categorical: Sequence[str] = ()
     numeric: Sequence[str] = ()
     missing: Sequence[str] = ()
+    bounds: Sequence[float | None] | None = None
     separator: str | None = None
     decimal: str | None = None
     dates: str | None = None

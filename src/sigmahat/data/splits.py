@@ -32,7 +32,8 @@ class Splits:
     """Of the training rows in a user's Dataset, if their own training is to read them there."""
     groups: Array | None = None
     weights: Array | None = None
-    """Of the training rows, and then of the calibration rows. A group is resampled whole."""
+    """Of the training rows, then the calibration rows, and then any test rows that a predictor may
+    learn from once it is scored. A group is resampled whole."""
 
     @classmethod
     def of(
@@ -43,13 +44,9 @@ class Splits:
         encoder: Encoder,
     ) -> "Splits":
         """`features` gives those of some rows. Targets are class numbers [n] or values [n, D]."""
-        if np.isinf(encoder.target_scale).any():
-            name = encoder.target_names[int(np.isinf(encoder.target_scale).argmax())]
-            raise ValueError(
-                f"The target {name} is the same in all training rows, so there is nothing to learn."
-            )
         if targets.ndim == 2:
-            targets = (targets - encoder.target_mean) / encoder.target_scale
+            encoder = encoder if encoder.target_bounds else encoder.bounding_targets(targets)
+            targets = encoder.scaled_targets(targets)
         arrays: dict[str, Any] = {}
         for split, chosen in rows.items():
             parts = np.array_split(
@@ -63,10 +60,10 @@ class Splits:
 
     def training_on(self, kept: Array) -> "Splits":
         """With some of the training rows."""
-        both = np.concatenate([kept, np.ones(len(self.y_calibration), bool)])
-        masks = {"x_train": kept, "y_train": kept, "places": kept, "groups": both, "weights": both}
-        parts = {k: v[masks[k]] for k, v in vars(self).items() if k in masks and v is not None}
-        return replace(self, **parts)
+        gone, names = np.flatnonzero(~kept), ("x_train", "y_train", "places", "groups", "weights")
+        parts = {k: v for k, v in vars(self).items() if k in names and v is not None}
+        fewer: dict[str, Any] = {k: np.delete(v, gone, 0) for k, v in parts.items()}
+        return replace(self, **fewer)
 
     @property
     def classes(self) -> int:
@@ -86,6 +83,12 @@ class Splits:
         inputs, targets = getattr(self, f"x_{split}"), getattr(self, f"y_{split}")
         kind = np.int64 if targets.ndim == 1 else np.float32
         return self.encoder.divided(inputs), targets.astype(kind)
+
+    def calibrating_on_test_rows(self) -> "Splits":
+        """With the test rows among the calibration rows, for a predictor that is not scored."""
+        x = np.concatenate([self.x_calibration, self.x_test])
+        y = np.concatenate([self.y_calibration, self.y_test])
+        return replace(self, x_calibration=x, y_calibration=y)
 
     def stored(self) -> storage.Stored:
         arrays = {k: v for k, v in vars(self).items() if isinstance(v, np.ndarray)}

@@ -1,7 +1,8 @@
 """Calibration on held-out rows: a temperature or a variance scale, and split-conformal regions."""
 
 import math
-from dataclasses import dataclass, replace
+import warnings
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,10 +13,20 @@ from sigmahat.core.prediction import Prediction, Predictor
 from sigmahat.core.probabilities import label_noise
 from sigmahat.core.storage import Stored
 from sigmahat.evaluate.answers import answers, label_shares
+from sigmahat.evaluate.conformal import (
+    Scores,
+    interval_thresholds,
+    kept_scores,
+    require_rows,
+    rows_needed,
+    set_thresholds,
+)
 from sigmahat.evaluate.variation import CalibratedVariation
 
+_NAMED = 10
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, repr=False)
 class CalibratedPrediction(Prediction):
     lower: Tensor | None = None
     upper: Tensor | None = None
@@ -37,34 +48,72 @@ class Calibration:
     """Divides a classifier's logits."""
     variance_scale: list[float]
     """Multiplies both parts of each output's variance, in regression."""
-    thresholds: list[float]
-    """For each output, the largest nonconformity inside the region."""
+    thresholds: list[Any]
+    """For each output, the largest nonconformity inside the region: of each class, or below and
+    above the mean. Earlier releases kept one for them all."""
     bounded: bool = True
     """Whether a label's noise is what the epistemic part leaves. Before format 3 it was all."""
+    scores: list[list[Scores]] = field(default_factory=list, repr=False)
+    """For each output, what its thresholds come from. Earlier releases kept none."""
 
     @classmethod
     def fit(
-        cls, p: Prediction, targets: Tensor, likelihood: Likelihood, level: float
+        cls,
+        p: Prediction,
+        targets: Tensor,
+        likelihood: Likelihood,
+        level: float,
+        each_tail: bool = False,
     ) -> "Calibration":
+        """With `each_tail`, the two ends of an interval are set apart."""
+        require_rows(len(targets), level)
         targets = likelihood.targets_for(targets.cpu(), p.mean)
         known, targets = likelihood.known(targets), likelihood.filled(targets)
         if not likelihood.classifies:
             errors, (below, above) = targets.double() - p.mean, p.predictive(likelihood).reaches()
-            thresholds = _thresholds((errors / above).maximum(-errors / below), known, level)
+            both = (errors / above).maximum(-errors / below)
+            sides = [both, -errors / below, errors / above] if each_tail else [both]
+            scores = [[kept_scores(side[k, at]) for side in sides] for at, k in enumerate(known.T)]
             scales = ((errors / p.total_std).square() * known).sum(0) / known.sum(0)
-            return cls(level, 1.0, scales.clamp_min(1e-24).tolist(), thresholds)
+            return cls(level, 1.0, scales.clamp_min(1e-24).tolist(), [], scores=scores).at(level)
         # From the probabilities before tempering, which these rows had no hand in.
         classes = likelihood.by_class(p.mean)
         labels = _drawn_labels(label_shares(targets, likelihood, classes.shape[-1]))
-        scores = -classes.view(*known.shape, -1).gather(-1, labels[..., None])[..., 0]
-        thresholds = _thresholds(scores, known, level)
+        own, count = (
+            -classes.view(*known.shape, -1).gather(-1, labels[..., None]),
+            classes.shape[-1],
+        )
+        scores = [_by_class(own[k, at, 0], labels[k, at], count) for at, k in enumerate(known.T)]
         temperature = _temperature(likelihood.logits(p.mean), targets, known, likelihood)
-        return cls(level, temperature, [], thresholds)
+        return cls(level, temperature, [], [], scores=scores).at(level)
+
+    def at(self, level: float) -> "Calibration":
+        if self.thresholds and level == self.level:
+            return self
+        if not self.scores:
+            raise ValueError(
+                f"An earlier sigmahat calibrated this predictor, to {self.level} alone. For other "
+                "levels, calibrate it or run its study again."
+            )
+        find = interval_thresholds if self.variance_scale else set_thresholds
+        return replace(self, level=level, thresholds=[find(each, level) for each in self.scores])
+
+    @property
+    def short_classes(self) -> list[tuple[int, int]]:
+        """The output and the number of each class that has too few rows for this level."""
+        outputs, needed = [] if self.variance_scale else self.scores, rows_needed(self.level)
+        return [
+            (output, number)
+            for output, classes in enumerate(outputs)
+            for number, own in enumerate(classes)
+            if len(own) < needed
+        ]
 
     def apply(self, p: Prediction, likelihood: Likelihood) -> CalibratedPrediction:
         if isinstance(likelihood, PerPosition):
             return self._at_positions(p, likelihood)
         thresholds = torch.tensor(self.thresholds, dtype=torch.float64)
+        thresholds = thresholds.view(len(thresholds), -1)
         if likelihood.classifies:
             logits = likelihood.logits(p.mean) / self.temperature
             mean, noise = likelihood.mean(logits), likelihood.noise_variance(logits).sqrt()
@@ -72,10 +121,11 @@ class Calibration:
             tempered = replace(p, mean=mean.to(p.mean), aleatoric_std=noise.to(p.mean))
             classes = likelihood.by_class(p.mean)
             # The likeliest class always belongs, so that no set is empty.
-            sets = (-classes <= thresholds[:, None]) | (classes == classes.amax(-1, keepdim=True))
+            sets = (-classes <= thresholds) | (classes == classes.amax(-1, keepdim=True))
             return CalibratedPrediction(**vars(tempered), sets=sets)
         predictive = p.predictive(likelihood)
-        below, above = ((thresholds * reach).to(p.mean) for reach in predictive.reaches())
+        sides = zip(thresholds.expand(-1, 2).T, predictive.reaches(), strict=True)
+        below, above = ((threshold * reach).to(p.mean) for threshold, reach in sides)
         lower, upper = predictive.possible(p.mean - below, p.mean + above)
         scaled = p.widened(p.mean.new_tensor(self.variance_scale).sqrt())
         return CalibratedPrediction(**vars(scaled), lower=lower, upper=upper)
@@ -96,11 +146,13 @@ class Calibrated(Predictor):
     def __post_init__(self) -> None:
         self.likelihood, self.rows = self.base.likelihood, self.base.rows
 
-    def predict(self, inputs: Any) -> CalibratedPrediction:
+    def predict(self, inputs: Any, level: float | None = None) -> CalibratedPrediction:
+        calibration = self.calibration if level is None else _told(self.calibration.at(level))
         parts = map(self.base.predict, self.rows.inputs(inputs))
-        return CalibratedPrediction.joined(
-            self.calibration.apply(p, self.likelihood) for p in parts
-        )
+        return CalibratedPrediction.joined(calibration.apply(p, self.likelihood) for p in parts)
+
+    def at(self, level: float) -> "Calibrated":
+        return Calibrated(self.base, self.calibration.at(level))
 
     def variation(self) -> CalibratedVariation:
         scales = self.calibration.temperature, self.calibration.variance_scale
@@ -124,35 +176,36 @@ class Calibrated(Predictor):
 
 def calibrate(predictor: Predictor, data: Any, level: float = 0.9) -> Calibrated:
     """Calibrate on `data` that the predictor was not trained on. Intervals and class sets then
-    hold the target with probability `level` or more, on average over data like these."""
+    hold the target with probability `level` or more, on average over data like these. Sets do
+    so within each class."""
     examples, base = (
         predictor.rows.held_out(data, "calibration", predictor.room_for_data),
         getattr(predictor, "base", predictor),
     )
     if not isinstance(base.likelihood, PerPosition):  # before the long work
-        _conformal_rank(len(examples), level)
-    return Calibrated(base, Calibration.fit(*answers(base, examples), level))
+        require_rows(len(examples), level)
+    return Calibrated(base, _told(Calibration.fit(*answers(base, examples), level)))
 
 
-def rows_needed(level: float) -> int:
-    return math.ceil(round(level / (1 - level), 9))
+def _told(calibration: Calibration) -> Calibration:
+    several = len(calibration.scores) > 1
+    if names := [f"{n} of label {k}" if several else str(n) for k, n in calibration.short_classes]:
+        warnings.warn(short_of_rows(names, calibration.level), stacklevel=3)
+    return calibration
 
 
-def _conformal_rank(count: int, level: float) -> int:
-    if not 0 < level < 1:
-        raise ValueError(f"level is a probability between 0 and 1, such as 0.9, not {level}.")
-    if count < rows_needed(level):
-        raise ValueError(
-            f"A level of {level} needs at least {rows_needed(level)} calibration rows, and there "
-            f"are {count}. Hold out more rows, or lower the level."
-        )
-    return math.ceil(round((count + 1) * level, 9))
+def short_of_rows(classes: list[str], level: float) -> str:
+    more = f" and {len(classes) - _NAMED:,} more" if len(classes) > _NAMED else ""
+    return (
+        f"Too few calibration rows to cover each of these classes at {100 * level:g}%, which takes "
+        f"{rows_needed(level)} of its own: {', '.join(classes[:_NAMED])}{more}. Their sets may "
+        "miss them more often."
+    )
 
 
-def _thresholds(scores: Tensor, known: Tensor, level: float) -> list[float]:
-    """For each column, from the rows that have its target."""
-    columns = (column[kept] for column, kept in zip(scores.T, known.T, strict=True))
-    return [float(each.kthvalue(_conformal_rank(len(each), level)).values) for each in columns]
+def _by_class(scores: Tensor, labels: Tensor, count: int) -> list[Scores]:
+    parts = scores[labels.argsort()].split(labels.bincount(minlength=count).tolist())
+    return list(map(kept_scores, parts))
 
 
 def _drawn_labels(shares: Tensor) -> Tensor:

@@ -94,6 +94,7 @@ def _classification(p: Prediction, targets: Tensor, likelihood: Likelihood) -> d
     losses = likelihood.losses(likelihood.logits(p.mean), likelihood.filled(targets))
     values = {
         "accuracy": (classes.argmax(1) == labels).double().mean(),
+        **_auc(p, targets, likelihood),
         "nll": losses[known].mean(),
         "brier": (classes - shares).square().sum(1).mean(),
         "ece": _calibration_error(classes, labels),
@@ -105,6 +106,19 @@ def _classification(p: Prediction, targets: Tensor, likelihood: Likelihood) -> d
         groups = {"score_right": p.score[errors == 0], "score_wrong": p.score[errors > 0]}
         values |= {name: score.mean() for name, score in groups.items() if len(score)}
     return values
+
+
+def _auc(p: Prediction, targets: Tensor, likelihood: Likelihood) -> dict[str, Any]:
+    """The mean over the classes, or the labels, for which there are rows with and without."""
+    shares, found = _shares(p, targets, likelihood), []
+    is_own = (
+        shares[:, 0] > 0.5 if shares.shape[1:] == (1, p.mean.shape[1]) else shares[..., 1] > 0.5
+    )
+    known = likelihood.known(targets).expand_as(is_own)
+    for at in ((is_own & known).any(0) & (~is_own & known).any(0)).nonzero().flatten():
+        values, own = p.mean[known[:, at], at], is_own[known[:, at], at]
+        found.append(detection(values[~own], values[own])["auroc"])
+    return {"auc": np.mean(found)} if found else {}
 
 
 def _calibration_error(classes: Tensor, labels: Tensor) -> float:
@@ -173,15 +187,20 @@ def _regression(p: Prediction, targets: Tensor, likelihood: Likelihood) -> dict[
     }
 
 
-def _conformal(p: CalibratedPrediction, targets: Tensor, likelihood: Likelihood) -> dict[str, Any]:
-    known = likelihood.known(targets)
+def regions(
+    p: CalibratedPrediction, targets: Tensor, likelihood: Likelihood
+) -> tuple[Tensor, Tensor]:
+    """Whether each target [n, targets] is in its conformal set or interval, and that one's size."""
     if p.sets is not None:
-        sets = p.sets.view(*known.shape, -1)
-        inside, size = (sets * _shares(p, targets, likelihood)).sum(-1), sets.sum(-1)
-    else:
-        assert p.lower is not None
-        assert p.upper is not None
-        inside, size = (p.lower <= targets) & (targets <= p.upper), p.upper - p.lower
+        sets = p.sets.view(*likelihood.known(targets).shape, -1)
+        return (sets * _shares(p, targets, likelihood)).sum(-1), sets.sum(-1)
+    assert p.lower is not None
+    assert p.upper is not None
+    return (p.lower <= targets) & (targets <= p.upper), p.upper - p.lower
+
+
+def _conformal(p: CalibratedPrediction, targets: Tensor, likelihood: Likelihood) -> dict[str, Any]:
+    known, (inside, size) = likelihood.known(targets), regions(p, targets, likelihood)
     return {
         "conformal_coverage": inside[known].double().mean(),
         "conformal_size": size[known].double().mean(),

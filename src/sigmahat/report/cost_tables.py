@@ -18,5 +18,5 @@ def timing_rows(
             yield row | {"networks": 0, "initial_s": cost["fit_s"]}
             row["method"] += "_with_training"
         training_s = own.train_s.sum() + tuning_s * (not method["own_recipe"])
-        row |= {"networks": len(own), "initial_s": cost["fit_s"] + training_s}
+        row |= {"networks": method["members"], "initial_s": cost["fit_s"] + training_s}
         yield row | {"replicates": len(own) if method["resamples"] else None}

@@ -13,6 +13,7 @@ from sigmahat.report.recommendation import (
     cheapest,
     deciding_nll,
     matching,
+    preferred,
 )
 from sigmahat.report.summary import Summary
 from sigmahat.report.tables import at_largest
@@ -33,8 +34,12 @@ def advice(summary: Summary) -> Finding:
     """Why to use the recommended method, and which is best for other needs."""
     table, choice = views.by_method(summary), summary.facts["recommended"]
     name, others = _name(summary, choice), list(_other_needs(summary, table))
-    if REFERENCE not in table.index:
+    if (favourite := preferred(summary)) or REFERENCE not in table.index:
         headline = f"Use {name}. No bootstrap ran, so the size of its error bars is unchecked."
+        if favourite == choice:
+            headline = f"Use {name}: no other method predicts clearly better."
+        elif favourite:
+            headline = f"Use {name}: here it predicts better than {_name(summary, favourite)}."
         scores = _scores(table.loc[choice], deciding_nll(table))
         evidence = f"{name} has {scores}, and took {written('total_s', table.total_s[choice])}."
         return Finding(headline, [evidence, *others])

@@ -9,14 +9,14 @@ from typing import Any
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from sigmahat.report import finding, page_tables, recommendation, views
+from sigmahat.report import coverage_tables, finding, page_tables, recommendation, views
 from sigmahat.report.summary import Summary
 from sigmahat.report.terms import term
 
 _COLUMNS = {
     "methods": "r2 size slope total_s networks accuracy rmse nll calibrated_nll auroc",
-    "quality": "accuracy rmse nll brier crps ece coverage width aurc entropy mutual_information "
-    "score_right score_wrong",
+    "quality": "accuracy auc rmse nll brier crps ece coverage width aurc entropy "
+    "mutual_information score_right score_wrong",
     "calibration": "temperature variance_scale calibrated_nll calibrated_ece calibrated_coverage "
     "conformal_coverage conformal_size",
     "unfamiliar": "auroc fpr95 total_auroc total_fpr95",
@@ -97,6 +97,7 @@ def _comparison_parts(summary: Summary) -> dict[str, Any]:
     return parts | {
         "advice": finding.advice(summary),
         "rule": recommendation,
+        "preferred": recommendation.preferred(summary),
         "settled": {"r2": finding.SETTLED_R2, "slope": finding.SETTLED_SLOPE},
         "predict_command": _predict_command(summary),
         "paper": views.paper_of(summary),
@@ -105,6 +106,10 @@ def _comparison_parts(summary: Summary) -> dict[str, Any]:
         "largest_rank": views.largest_rank(summary),
         "l2": tables["penalty"].l2.mean(),
         "matrices": list(map(term, tables["spectrum"].matrix.unique())),
+        "baselines": coverage_tables.baselines_table(summary),
+        "by_class": coverage_tables.coverage_table(summary, "class"),
+        "by_category": coverage_tables.coverage_table(summary, "category"),
+        "groups": coverage_tables,
         "timing": page_tables.timing_table(summary),
         "training": page_tables.training_table(summary),
     }

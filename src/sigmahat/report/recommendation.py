@@ -6,7 +6,7 @@ from sigmahat.report.summary import Summary
 from sigmahat.report.views import REFERENCE, by_method
 
 LEAST_R2, NEAR_ONE = 0.5, (0.85, 1.15)
-NEGLIGIBLE_NLL = 0.02
+NEGLIGIBLE_NLL, CLEAR_NLL = 0.02, 0.1
 CLOSE_FACTOR, CLOSE_SECONDS = 2, 2
 """Times that differ by less than either may be in the other order on a rerun."""
 
@@ -15,12 +15,22 @@ def recommended(summary: Summary) -> str:
     """The cheapest exportable method that is good enough.
 
     Good enough is the bootstrap and whatever matches it, or without one, nearly the best NLL.
+    A study with a preferred method is after predictions, and takes it unless it is clearly beaten.
     """
     methods = summary.facts["methods"]
     table = by_method(summary).loc[[name for name in methods if methods[name]["exportable"]]]
-    if REFERENCE in table.index:
+    if favourite := preferred(summary):
+        nll = table[deciding_nll(table)]
+        if nll[favourite] <= nll.min() + CLEAR_NLL:
+            return favourite
+    elif REFERENCE in table.index:
         return cheapest(table.loc[[*matching(table), REFERENCE]])
     return cheapest(best_predictors(table))
+
+
+def preferred(summary: Summary) -> str | None:
+    methods = summary.facts["methods"]
+    return next((name for name in methods if methods[name].get("preferred")), None)
 
 
 def matching(table: pd.DataFrame) -> list[str]:

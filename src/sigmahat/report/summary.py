@@ -30,4 +30,10 @@ class Summary:
     @classmethod
     def load(cls, folder: Path) -> "Summary":
         facts, arrays = storage.read(folder / _FACTS)
-        return cls(facts, {path.stem: pd.read_csv(path) for path in folder.glob("*.csv")}, arrays)
+        return cls(facts, {path.stem: _read(path) for path in folder.glob("*.csv")}, arrays)
+
+
+def _read(path: Path) -> pd.DataFrame:
+    """The user's own labels stay as they are spelled, even 007 or NA."""
+    labels = ("column", "value") if path.stem == "coverage" else ()
+    return pd.read_csv(path, converters=dict.fromkeys(labels, str))

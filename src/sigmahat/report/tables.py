@@ -15,6 +15,11 @@ def as_csv(frame: pd.DataFrame) -> str:
     """A spreadsheet would run a file name that starts like a formula, so that gets a ./ first."""
     if "data" in frame:
         frame = frame.assign(data=frame.data.str.replace(r"^(?=[-=+@\s])", "./", regex=True))
+    if "column" in frame:  # a table's names and labels, which get an apostrophe as in predictions
+        labels = frame[["column", "value"]].replace(
+            r"^(?=[-=+@\s])(?![-+]?[\d.]+$)", "'", regex=True
+        )
+        frame = frame.assign(**labels)
     return frame.to_csv(index=False, float_format="%.7g")
 
 

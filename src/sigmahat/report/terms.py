@@ -88,6 +88,11 @@ _AGREEMENT = {
 }
 _PREDICTIONS = {
     "accuracy": Term("Accuracy", "is the share of answers that are right."),
+    "auc": Term(
+        "AUC",
+        "is the chance that a row of a class gets a higher probability for it than another row "
+        "does, as a mean over the classes. It is ideally 1, and guessing gives 0.5.",
+    ),
     "error": Term("Error rate", "is the share of answers that are wrong."),
     "rmse": Term(
         "RMSE",

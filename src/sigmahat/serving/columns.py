@@ -7,6 +7,7 @@ import numpy as np
 from sigmahat.core.prediction import Prediction
 from sigmahat.core.storage import Array
 from sigmahat.data.encoder import Encoder
+from sigmahat.evaluate.calibration import Calibration, short_of_rows
 
 _SPREADS = ("epistemic_std", "aleatoric_std", "total_std")
 
@@ -25,14 +26,28 @@ def named_columns(p: Prediction, encoder: Encoder, classifies: bool) -> dict[str
     return columns
 
 
+def set_caveats(calibration: Calibration, encoder: Encoder) -> list[str]:
+    """Which classes the sets can't vouch for."""
+    names = [
+        encoder.class_names[at] if encoder.class_names else f"{encoder.target_names[output]} = {at}"
+        for output, at in calibration.short_classes
+    ]
+    return [short_of_rows(names, calibration.level)] if names else []
+
+
 def _quantities(p: Prediction, encoder: Encoder) -> dict[str, Any]:
     fields = {name: _field(p, name) for name in ("mean", *_SPREADS, "lower", "upper")}
-    return {
-        f"{target}_{name}": values[:, at].astype(float) * encoder.target_scale[at]
-        + (0 if name in _SPREADS else encoder.target_mean[at])
-        for at, target in enumerate(encoder.target_names)
+    own = {
+        name: values * encoder.target_scale
+        if name in _SPREADS
+        else encoder.within_bounds(encoder.in_own_units(values))
         for name, values in fields.items()
         if values is not None
+    }
+    return {
+        f"{target}_{name}": values[:, at]
+        for at, target in enumerate(encoder.target_names)
+        for name, values in own.items()
     }
 
 

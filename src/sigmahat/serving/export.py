@@ -86,7 +86,7 @@ def _write_model(
 ) -> dict[str, Any]:
     """Copy what a user's model needs to predict, and return the manifest's entries."""
     model, encoder = dict(exported.model), exported.encoder
-    if model["source"] in BUILT_IN:
+    if not model or model["source"] in BUILT_IN:
         return {"model": model}
 
     def use(function: Callable[..., Any]) -> None:

@@ -25,7 +25,7 @@ from sigmahat.models.copies import Copy
 from sigmahat.models.sources import BUILT_IN, model_factory, with_arguments
 from sigmahat.models.weights import load_weights
 from sigmahat.serving import folder as layout
-from sigmahat.serving.columns import named_columns
+from sigmahat.serving.columns import named_columns, set_caveats
 from sigmahat.serving.inputs import Batch, Inputs, takes_images
 from sigmahat.serving.outputs import write_table
 
@@ -38,7 +38,7 @@ class Exported:
     """Takes and gives the network's own units."""
     encoder: Encoder
     model: Mapping[str, Any]
-    """The source, options and outputs that build the network."""
+    """The source, options and outputs that build the network. Empty if the predictor needs none."""
     method: str | None = None
     label: str | None = None
     """The method's name in its study, and in words. Folders of format 1 have neither."""
@@ -51,14 +51,30 @@ class Exported:
         """The coverage that intervals and class sets are calibrated to."""
         return self.predictor.calibration.level if isinstance(self.predictor, Calibrated) else None
 
-    def predict(self, data: Any, **reading: Any) -> pd.DataFrame:
+    @property
+    def caveats(self) -> list[str]:
+        calibration = getattr(self.predictor, "calibration", None)
+        return set_caveats(calibration, self.encoder) if calibration else []
+
+    def at(self, level: float | None) -> "Exported":
+        """With intervals or class sets at another level, if one is given."""
+        if level is None:
+            return self
+        if not isinstance(self.predictor, Calibrated):
+            raise ValueError(
+                "This predictor was not calibrated, so it has no level. Raise "
+                "data.calibration_share, and run its study again."
+            )
+        return replace(self, predictor=self.predictor.at(level))
+
+    def predict(self, data: Any, level: float | None = None, **reading: Any) -> pd.DataFrame:
         """One row for each of a DataFrame, an array, a file or a folder of images.
 
         `reading` takes a config's settings for tables, such as `dates="day-first"`.
         """
-        inputs = Inputs(self.encoder, self.backbone, **reading)
-        table = pd.concat(map(self.table, self._batches(data, inputs)), ignore_index=True)
-        for notice in inputs.notices:
+        inputs, own = Inputs(self.encoder, self.backbone, **reading), self.at(level)
+        table = pd.concat(map(own.table, self._batches(data, inputs)), ignore_index=True)
+        for notice in (*inputs.notices, *own.caveats):
             warnings.warn(notice, stacklevel=2)
         return table.set_axis(data.index) if isinstance(data, pd.DataFrame) else table
 
@@ -80,7 +96,7 @@ class Exported:
         regions = "Class sets" if self.predictor.likelihood.classifies else "Intervals"
         cover = f" {regions} are calibrated to {100 * self.level:g}%." if self.level else ""
         method = [f"Method: {self.label}."] if self.label else []
-        return [*inputs.notices, *method, f"Wrote {rows:,} rows to {out}.{cover}"]
+        return [*inputs.notices, *self.caveats, *method, f"Wrote {rows:,} rows to {out}.{cover}"]
 
     def _batches(self, data: Any, inputs: Inputs) -> Iterator[Batch]:
         if isinstance(data, str | Path):
@@ -109,6 +125,11 @@ class Exported:
         copied = {f"input_{k}" if k in columns else k: v for k, v in batch.copied.items()}
         return pd.DataFrame(copied | columns)
 
+    def __repr__(self) -> str:
+        names, level = self.encoder.target_names, f", level={self.level}" if self.level else ""
+        targets = ", ".join(names) if len(names) < 4 else f"{len(names)} targets"
+        return f"Predictor({targets} by {self.label or self.predictor}{level})"
+
 
 def open_predictor(folder: str | Path, memory_gb: float | None = None) -> Exported:
     """Open a folder from results/NAME/predictors, or results/NAME for the recommended one.
@@ -126,12 +147,13 @@ def without_backbone(folder: Path, memory_gb: float | None = None) -> Exported:
     manifest = layout.read_manifest(folder)
     try:
         encoder, model = Encoder.from_json(manifest["encoder"]), manifest["model"]
-        source, arguments = (
-            model["source"],
-            (model["options"], encoder.input_shape, model["outputs"]),
-        )
+        source = model and model["source"]
+        arguments = model and (model["options"], encoder.input_shape, model["outputs"])
     except (KeyError, TypeError) as error:
         raise layout.damaged(folder, f"{layout.MANIFEST} lacks {error}") from error
+    method, label = manifest.get("method"), manifest.get("label")
+    if not model:
+        return Exported(load(folder), encoder, model, method, label)
     folder, copy = folder.resolve(), None  # a user's model may need another working folder
     if source not in BUILT_IN:
         copy = Copy(folder / layout.CODE, source, manifest.get("user_code", {}))
@@ -143,7 +165,6 @@ def without_backbone(folder: Path, memory_gb: float | None = None) -> Exported:
             else model_factory(source, *arguments)
         )
         predictor = restored(folder, make, layout.NETWORK in manifest["files"], memory_gb)
-    method, label = manifest.get("method"), manifest.get("label")
     return Exported(predictor, encoder, model, method, label, surroundings)
 
 

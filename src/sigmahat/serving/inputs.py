@@ -117,6 +117,10 @@ class Inputs:
                 notes[gaps] += f"; missing {column.name}"
                 places = f"{table.unit} " + cells.index[gaps].astype(str)
                 self._count(f"Rows without {column.name!r}, which training always had", places)
+            if column.span and (far := column.far_out(values[column.name])).any():
+                notes[far] += f"; extreme {column.name}"
+                what = f"Rows with {column.name!r} far outside the training data"
+                self._count(what, cells[far].map(repr))
             if column.kind == "category":
                 new = ~gaps & ~values[column.name].isin(column.categories)
                 rare = new & values[column.name].isin(column.rare)

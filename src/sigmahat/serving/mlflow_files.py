@@ -20,7 +20,7 @@ from sigmahat.serving import folder as layout
 
 LIBRARY = "code/sigmahat.zip"
 """Python imports from an archive, which is small and never gains a __pycache__."""
-_CARRIED = ("core", "delta", "ensemble", "evaluate", "data", "models", "serving")
+_CARRIED = ("core", "delta", "ensemble", "evaluate", "tabular", "data", "models", "serving")
 DEPENDENCIES = {
     **{name: name for name in ("mlflow", "numpy", "pandas", "platformdirs", "pyarrow")},
     **{name: name for name in ("safetensors", "torch", "tqdm", "xlsxwriter")},

@@ -18,7 +18,9 @@ from sigmahat.study.problem import LearningProblem
 def networks_for(
     method: Method, problem: LearningProblem, packs: Sequence[Path], repetition: int = 0
 ) -> Ensemble:
-    own = [path for path in packs if path.parents[1].name == method.populations[0].name]
+    if not method.population:
+        return Ensemble([], [], problem.likelihood, None, {})
+    own = [path for path in packs if path.parents[1].name == method.population.name]
     first = repetition * method.members
     return problem.networks(own, range(first, first + method.members))
 

@@ -16,9 +16,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from sigmahat.study.population import Population
 
 if TYPE_CHECKING:
+    from sigmahat.core.examples import Examples
     from sigmahat.core.prediction import Prediction, Predictor
     from sigmahat.core.storage import Array, Stored
     from sigmahat.ensemble.ensemble import Ensemble
+    from sigmahat.evaluate.calibration import Calibration
     from sigmahat.study.config.sections import Section
     from sigmahat.study.config.study import Study
     from sigmahat.study.problem import LearningProblem
@@ -47,6 +49,10 @@ class Method(ABC):
     """Where in `work/` its fits are saved, if they take long enough to be worth that."""
     exported_as: ClassVar[str | None] = None
     """Its folder in `predictors/`. One without is a baseline, and is never recommended."""
+    preferred: ClassVar[bool] = False
+    """Whether it is recommended unless another clearly predicts better."""
+    each_tail: ClassVar[bool] = False
+    """Whether the two ends of its intervals are calibrated apart."""
     tables: ClassVar[Sequence[str]] = ()
     figures: ClassVar[Sequence[str]] = ()
     """Those that it adds to the results."""
@@ -66,7 +72,12 @@ class Method(ABC):
     @property
     @abstractmethod
     def populations(self) -> Sequence[Population]:
-        """The networks that it needs. It is fitted to those of the first."""
+        """The networks that it needs. It is fitted to those of the first. A method with none
+        trains networks of its own in `fit`, and says how many as `members`."""
+
+    @property
+    def population(self) -> Population | None:
+        return next(iter(self.populations), None)
 
     @property
     def members(self) -> int:
@@ -107,6 +118,33 @@ class Method(ABC):
     def predict(self, fitted: Any, variants: Sequence[Any], inputs: Any) -> list[Prediction]:
         """For several results of `using`."""
         return [each.predict(inputs) for each in variants]
+
+    def calibration_rows(self, problem: LearningProblem) -> Examples:
+        return problem.calibration
+
+    def predict_calibration_rows(
+        self, fitted: Any, variants: Sequence[Any], problem: LearningProblem
+    ) -> list[Prediction]:
+        """As for rows that it has not learnt from."""
+        return self.predict(fitted, variants, problem.calibration.inputs)
+
+    def can_calibrate(self, problem: LearningProblem) -> bool:
+        """Whether enough of those rows have each of the targets."""
+        from sigmahat.evaluate.conformal import rows_needed
+
+        known = self.calibration_rows(problem).targets.isfinite().sum(0)
+        return int(known.min()) >= rows_needed(self.study.quality.level)
+
+    def calibration(self, p: Prediction, problem: LearningProblem) -> Calibration:
+        """From its prediction for the calibration rows."""
+        from sigmahat.evaluate.calibration import Calibration
+
+        targets, level = self.calibration_rows(problem).targets, self.study.quality.level
+        return Calibration.fit(p, targets, problem.likelihood, level, self.each_tail)
+
+    def final_problem(self, problem: LearningProblem) -> LearningProblem | None:
+        """What it is fitted to again for export, if it can use more rows than it was scored by."""
+        return None
 
     def timed_alone(self, variant: str) -> Method | None:
         """The method whose fit the timing table charges a variant with, if not this one."""

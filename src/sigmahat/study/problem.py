@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -64,14 +64,6 @@ class LearningProblem:
         marked = Weighting.of(sample_weight=weights, groups=groups).marked(examples)
         assert isinstance(marked, Examples)
         return marked
-
-    @property
-    def can_calibrate(self) -> bool:
-        """Whether enough rows are held out that have each of the targets."""
-        from sigmahat.evaluate.calibration import rows_needed
-
-        known = self.calibration.targets.isfinite().sum(0)
-        return int(known.min()) >= rows_needed(self.study.quality.level)
 
     @property
     def likelihood(self) -> Likelihood:
@@ -141,11 +133,18 @@ class LearningProblem:
         """Of a prediction for the test set, in the targets' own units."""
         from sigmahat.evaluate.metrics import scores
 
-        targets = self.test.targets
-        if not self.study.classifies:
-            own = torch.from_numpy(self.data.encoder.in_own_units(targets.numpy()))
-            p, targets = self.in_own_units(p), own
-        return scores(p, targets, self.likelihood)
+        return scores(*self.as_served(p), self.likelihood)
+
+    def as_served(self, p: Any) -> tuple[Any, torch.Tensor]:
+        """A prediction for the test set, and its targets: in their own units, and within bounds."""
+        if self.study.classifies:
+            return p, self.test.targets
+        p, encoder = self.in_own_units(p), self.data.encoder
+        ends = {name: getattr(p, name).numpy() for name in ("lower", "upper") if hasattr(p, name)}
+        targets = encoder.in_own_units(self.test.targets.numpy())
+        ends = {name: torch.from_numpy(encoder.within_bounds(end)) for name, end in ends.items()}
+        # Scaling has rounded the targets, and those on a bound must stay there.
+        return replace(p, **ends), torch.from_numpy(encoder.within_bounds(targets))
 
 
 @contextmanager

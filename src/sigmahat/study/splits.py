@@ -8,12 +8,14 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
+from sigmahat.data.sources import source_kind
 from sigmahat.study.config.study import Study
 from sigmahat.study.method import Method, method_kinds
 from sigmahat.study.population import Population
 
 MAIN, WITHHELD = "", "withheld/"
 _TABLES = ("training", "training_summary", "timing", "quality", "curves")
+_OF_A_TABLE = ("coverage", "baselines")
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,7 @@ def tables_and_figures(study: Study) -> tuple[list[str], list[str]]:
         return ["trials", "quality", *truth], ["scores", *truth]
     split = Split(study)
     tables = [*_TABLES, *(name for method in split.methods.values() for name in method.tables)]
+    tables += _OF_A_TABLE if source_kind(study.data.source) == "table" else ()
     figures = [name for method in split.methods.values() for name in method.figures]
     figures += ["calibration", "shift", *["extremes"] * study.classifies]
     figures += ["bands"] * (study.data.source == "cubic")
@@ -106,4 +109,4 @@ def possible_results() -> set[str]:
         name for kind in method_kinds() for name in (*kind.tables, *kind.figures, kind.exported_as)
     )
     others = ("trials", "truth", "scores", "calibration", "shift", "extremes", "bands")
-    return {*_TABLES, *others, *filter(None, own)}
+    return {*_TABLES, *_OF_A_TABLE, *others, *filter(None, own)}

@@ -56,6 +56,8 @@ def _fitted(column: Column, values: pd.Series) -> Column:
         column = replace(column, rare=sorted(counts.index[MOST_CATEGORIES:]))
     else:
         varies, categories = np.isfinite(moments(values.to_numpy()[:, None])[1][0]), []
+        if column.kind != "time":  # of day, which goes round
+            column = replace(column, span=[float(values.min()), float(values.max())])
     if not varies and not (gaps and values.notna().any()):
         return Column(column.name, "constant")
     return replace(column, categories=categories, flags_missing=gaps)

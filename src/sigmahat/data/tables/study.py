@@ -62,7 +62,8 @@ class Contents:
             rows,
             encoder,
         )
-        fitted = np.concatenate([rows["train"], rows["calibration"]])
+        tested = rows["test"][: 0 if self.given_test or self.times is not None else None]
+        fitted = np.concatenate([rows["train"], rows["calibration"], tested])
         groups, notes = self._resampled_together(fitted, len(rows["train"]))
         weights = None if self.weights is None else self.weights[fitted]
         return replace(splits, notes=[*self.notes, *notes], groups=groups, weights=weights)
@@ -158,6 +159,8 @@ def read_contents(table: Table, likelihood: str, settings: Settings) -> Contents
         columns=columns,
         reading={"missing": list(settings.missing), "dates": order, "edition": EDITION},
     )
+    if settings.bounds is not None:
+        encoder = encoder.bounding_targets(encoded, settings.bounds)
     rows = pd.concat(frames, ignore_index=True)
     tested = len(rows) - len(frames[0])
     return Contents(rows, encoded, encoder, tested, notes, groups, times, weights, settings.block)

@@ -38,6 +38,10 @@ class Data(Section):
     categorical: Names = _setting("Columns whose values are labels, whatever they look like", [])
     numeric: Names = _setting("Columns that are numeric inputs, whatever they look like", [])
     missing: Names = _setting("More values that mean missing, such as `-200`", [])
+    bounds: tuple[float | None, float | None] | None = _setting(
+        "The least and the most that a table's numeric targets can be, such as `[1, 5]`, where "
+        "`null` is no limit. By default [what their values suggest](tables.md#bounds)"
+    )
     separator: str | None = _setting("One character, `tab` or `whitespace`. Found if not given")
     decimal: Literal[".", ","] | None = _setting("The decimal mark. Found if not given")
     dates: Literal["day-first", "month-first"] | None = _setting(
@@ -124,6 +128,10 @@ class Data(Section):
     def check_likelihood(self, likelihood: str) -> None:
         if self.class_weight and likelihood not in FOR_CLASSES:
             raise ValueError("data.class_weight is for classes. For numbers, use data.weight.")
+        if self.bounds and likelihood in FOR_CLASSES:
+            raise ValueError(
+                "data.bounds is for numeric targets, and these are classes. Remove it."
+            )
         if self.source in REGRESSION:
             if likelihood not in ("gaussian", "heteroscedastic"):
                 raise ValueError(

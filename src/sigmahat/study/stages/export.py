@@ -5,7 +5,7 @@ from pathlib import Path
 from sigmahat.core import storage
 from sigmahat.data.backbone import FOLDER
 from sigmahat.delta.delta import Delta
-from sigmahat.evaluate.calibration import Calibrated, Calibration
+from sigmahat.evaluate.calibration import Calibrated
 from sigmahat.report.summary import Summary
 from sigmahat.serving.export import export
 from sigmahat.serving.exported import Exported
@@ -24,7 +24,7 @@ def run(
     summary: Path | None,
     receipt: Path,
 ) -> None:
-    folder, level = receipt.parent, job.study.quality.level
+    folder = receipt.parent
     if summary:
         variant = Summary.load(summary).facts["recommended"]
     else:
@@ -32,17 +32,18 @@ def run(
     method = job.split.variants[variant]
     record = next((path for path in fits if path.stem == method.name), None)
     with on_a_device(job.study, data, tuned) as problem:
-        predictor = method.using(fitted(method, problem, networks, record), variant)
+        if final := method.final_problem(problem):
+            problem, record = final, None
+        predictor = method.using(fit := fitted(method, problem, networks, record), variant)
         predictor = predictor.alone() if isinstance(predictor, Delta) else predictor
-        if problem.can_calibrate:
-            p, held_out = predictor.predict(problem.calibration.inputs), problem.calibration
-            calibration = Calibration.fit(p, held_out.targets, predictor.likelihood, level)
-            predictor = Calibrated(predictor, calibration)
+        if method.can_calibrate(problem):
+            (p,) = method.predict_calibration_rows(fit, [predictor], problem)
+            predictor = Calibrated(predictor, method.calibration(p, problem))
         source, options, _, outputs = problem.architecture
         model = {"source": source, "options": options, "outputs": outputs}
         job.confirm()
         copied = export(
-            Exported(predictor, problem.data.encoder, model),
+            Exported(predictor, problem.data.encoder, model if method.population else {}),
             folder,
             method=variant,
             label=method.variants[variant].label,

@@ -36,8 +36,8 @@ def run(
         progress_bar("Predicting", len(wanted), "repetitions") as progress,
     ):
         inputs: dict[str, Any] = {"test": problem.test.inputs}
-        if len(problem.calibration) and not job.split.withholds_classes:
-            inputs["calibration"] = problem.calibration.inputs
+        if len(held_out := method.calibration_rows(problem)) and not job.split.withholds_classes:
+            inputs["calibration"] = held_out.inputs
         if unfamiliar:
             inputs["unfamiliar"] = storage.read(unfamiliar).arrays["inputs"]
         for repetition in (n for n in wanted if str(n) not in parts):
@@ -59,7 +59,11 @@ def _predictions(
     for rows, values in inputs.items():
         cases = list(product(method.chosen, ranks if rows == "test" else ranks[-1:]))
         variants = [method.using(fit, *case) for case in cases]
-        for (name, rank), p in zip(cases, method.predict(fit, variants, values), strict=True):
+        if rows == "calibration":
+            found = method.predict_calibration_rows(fit, variants, problem)
+        else:
+            found = method.predict(fit, variants, values)
+        for (name, rank), p in zip(cases, found, strict=True):
             if rank == ranks[-1]:
                 fields = {field: getattr(p, field) for field in _FIELDS}
                 arrays |= {f"{name}/{rows}/{k}": v for k, v in fields.items() if v is not None}

@@ -12,14 +12,20 @@ from sigmahat.core.prediction import Prediction
 from sigmahat.data.splits import Splits
 from sigmahat.evaluate.calibration import Calibration
 from sigmahat.evaluate.metrics import unfamiliarity
+from sigmahat.serving.columns import set_caveats
+from sigmahat.study.baselines import baseline_scores
+from sigmahat.study.coverage import coverage_rows
 from sigmahat.study.job import Job
+from sigmahat.study.method import Method, Tables
 from sigmahat.study.problem import LearningProblem
 
 
 def run(job: Job, data: Path, predictions: list[Path], scores: Path) -> None:
-    split, rows = job.split, []
+    split, rows = job.split, list[dict[str, Any]]()
     arrays: dict[str, storage.Array] = {}
     problem = LearningProblem(split.study, Splits.load(data), torch.device("cpu"))
+    tables: Tables = {"scores": rows, "coverage": []}
+    caveats: dict[str, list[str]] = {}
     withheld = storage.read_header(data).get("withheld", [])
     for stored in map(storage.read, predictions):
         method = split.methods[stored.header["job"]["method"]]
@@ -28,16 +34,23 @@ def run(job: Job, data: Path, predictions: list[Path], scores: Path) -> None:
             if withheld:
                 values = _on_withheld_classes(own, problem, withheld)
             elif job.study.is_benchmark:
-                values = _as_deployed(own, problem, not method.populations[0].own_recipe)
+                values = _as_deployed(own, method, problem)
             else:
-                values = _before_and_after_calibration(own, problem)
+                calibration = _calibration(own, method, problem)
+                values = _before_and_after_calibration(own, calibration, problem)
+                if calibration and repetition == "0":  # the one that is exported
+                    served = calibration.apply(_prediction(own, "test"), problem.likelihood)
+                    tables["coverage"] += coverage_rows(name, served, problem)
+                    caveats[name] = set_caveats(calibration, problem.data.encoder)
             rows += [{"method": name, "metric": k, "value": v} for k, v in values.items()]
             if problem.data.truth is not None and job.study.is_benchmark:
                 p = problem.in_own_units(_prediction(own, "test"))
                 arrays |= {f"mean/{name}": p.mean.numpy(), f"std/{name}": p.epistemic_std.numpy()}
                 arrays["truth"] = problem.data.encoder.in_own_units(problem.data.truth)
     classes = [problem.data.encoder.class_names[number] for number in withheld]
-    job.write(scores, {"tables": {"scores": rows}, "withheld": classes}, arrays)
+    if split.is_main and problem.data.encoder.reading:
+        tables["baselines"] = list(baseline_scores(problem))
+    job.write(scores, {"tables": tables, "withheld": classes, "caveats": caveats}, arrays)
 
 
 def _prediction(own: storage.Stored, rows: str, some: Any = slice(None)) -> Prediction:
@@ -47,19 +60,19 @@ def _prediction(own: storage.Stored, rows: str, some: Any = slice(None)) -> Pred
     )
 
 
-def _calibration(own: storage.Stored, problem: LearningProblem) -> Calibration | None:
-    held_out, level = problem.calibration, problem.study.quality.level
-    if not problem.can_calibrate:
+def _calibration(
+    own: storage.Stored, method: Method, problem: LearningProblem
+) -> Calibration | None:
+    if not method.can_calibrate(problem):
         return None
-    p = _prediction(own, "calibration")
-    return Calibration.fit(p, held_out.targets, problem.likelihood, level)
+    return method.calibration(_prediction(own, "calibration"), problem)
 
 
 def _before_and_after_calibration(
-    own: storage.Stored, problem: LearningProblem
+    own: storage.Stored, calibration: Calibration | None, problem: LearningProblem
 ) -> dict[str, float]:
     scores = problem.scores(p := _prediction(own, "test"))
-    if calibration := _calibration(own, problem):
+    if calibration:
         after = problem.scores(calibration.apply(p, problem.likelihood))
         scores |= {f"calibrated_{k}": after[k] for k in ("nll", "ece", "coverage") if k in after}
         scores |= {name: value for name, value in after.items() if name.startswith("conformal")}
@@ -70,10 +83,10 @@ def _before_and_after_calibration(
     return scores
 
 
-def _as_deployed(
-    own: storage.Stored, problem: LearningProblem, calibrated: bool
-) -> dict[str, float]:
-    p, calibration = _prediction(own, "test"), calibrated and _calibration(own, problem)
+def _as_deployed(own: storage.Stored, method: Method, problem: LearningProblem) -> dict[str, float]:
+    """Networks with their own recipe were trained on the calibration rows too."""
+    calibrated = not (method.population and method.population.own_recipe)
+    p, calibration = _prediction(own, "test"), calibrated and _calibration(own, method, problem)
     return problem.scores(calibration.apply(p, problem.likelihood) if calibration else p)
 
 

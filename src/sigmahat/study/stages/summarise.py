@@ -18,9 +18,10 @@ from sigmahat.report.paper import paper_for
 from sigmahat.report.recommendation import recommended
 from sigmahat.report.summary import Summary
 from sigmahat.study.config.sections import IDLE
+from sigmahat.study.coverage import COLUMNS
 from sigmahat.study.job import Job
 from sigmahat.study.method import Method, Tables
-from sigmahat.study.population import members
+from sigmahat.study.population import Population, members
 from sigmahat.study.splits import Split, splits_of, tables_and_figures
 
 
@@ -60,6 +61,7 @@ def run(
     frames["training_summary"] = tables.summarise_training(frames["training"], paper)
     timing = pd.DataFrame(timing_rows(facts["methods"], trained, costs, tuning_s))
     frames["timing"] = tables.complete_timing(timing, paper)
+    frames["coverage"] = pd.DataFrame(rows["coverage"], columns=COLUMNS)
     frames["curves"] = frames["curves"][["curve", "method", "x", "y"]]
     if references:
         frames["regression_summary"] = tables.summarise_regression(frames["regression"], paper)
@@ -71,6 +73,7 @@ def run(
         "notes": own.notes,
         "encoder": own.encoder.to_json(),
         "unfamiliar": study.unfamiliar,
+        "caveats": {k: v for each in found for k, v in each.header.get("caveats", {}).items()},
         "withheld": [name for each in found for name in each.header.get("withheld", ())],
     }
     result = Summary(facts, frames, {k: v for each in found for k, v in each.arrays.items()})
@@ -85,9 +88,10 @@ def _settings(split: Split, job: Job) -> dict[str, Any]:
         name: method.variants[name]._asdict()
         | {"family": method.name, "repetitions": method.repetitions, "members": method.members}
         | {"population": own.name, "own_recipe": own.own_recipe, "resamples": own.is_reference}
+        | {"preferred": method.preferred}
         | {"exportable": bool(method.exported_as), "folder": folders.get(name)}
         for name, method in split.variants.items()
-        for own in method.populations[:1]
+        for own in [method.population or Population("", 0, own_recipe=True)]
     }
     settings = study.model_dump(mode="json", exclude=IDLE)
     return {
@@ -134,6 +138,7 @@ def _of_one_fit(
 
 
 def _error_bars(method: Method, own: Stored) -> Iterator[tuple[str, storage.Array]]:
-    for name in () if method.populations[0].is_reference else method.chosen:
+    """The bootstrap is no reference for itself, nor for networks other than the study's."""
+    for name in method.chosen if method.population and not method.population.is_reference else ():
         if (std := own.arrays[f"{name}/test/epistemic_std"]).any():
             yield name, std

@@ -1,0 +1,1 @@
+"""The table ensemble as scikit-learn estimators."""

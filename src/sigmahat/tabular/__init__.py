@@ -1,0 +1,1 @@
+"""The default predictor for tables: its networks, their training, and its folds."""
