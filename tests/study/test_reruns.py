@@ -104,12 +104,14 @@ def test_raising_b_trains_the_missing_packs_and_going_back_restores_the_tables(f
 
 
 def test_without_hooks_or_kept_fits_the_results_are_the_same(finished):
-    """No job is then forked, so this is a small part of the study."""
+    """No job is then forked, so only the Delta networks' training and fit go without hooks."""
     before = finished.table("quality").query("method == 'delta_opg' and metric == 'score_right'")
+    (fit,) = finished.results.glob("work/decompose-*/delta.npz")
     shutil.rmtree(finished.results)
     finished.shorten()
     finished.configure("compute", fits_gb=0)
-    finished.run("--no-hooks", "results/today's study/tables/quality.csv")
+    finished.run("--no-hooks", str(fit.relative_to(finished.folder)))
+    assert "no networks to train" in finished.run_to("quality")
     assert [path.parent.name for path in finished.results.glob("work/decompose-*/*/*")] == ["0"]
     after = finished.table("quality").query("method == 'delta_opg' and metric == 'score_right'")
     assert after.value.item() == before.value.item()
