@@ -18,7 +18,7 @@ test-slurm: install
 gpu: export PYTHONPATH := src:$(PYTHONPATH)
 gpu:
 	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU here.")'
-	$(PYTHON) -m pytest -q tests/ensemble/test_gpu_path.py tests/ensemble/test_training.py tests/delta/test_posterior.py
+	$(PYTHON) -m pytest -q tests/gpu tests/ensemble/test_training.py tests/delta/test_posterior.py
 	$(PYTHON) benchmarks/training.py mnist --device cuda --random-data
 	$(PYTHON) benchmarks/training.py cifar10 --device cuda --random-data
 	$(PYTHON) benchmarks/prediction.py --device cuda

@@ -32,6 +32,7 @@ class LogHandler(LogHandlerBase):
         self._running: dict[int, tuple[str, list[str]]] = {}
         self._done = self._total = 0
         self._start, self._errors = 0.0, set[str]()
+        self._notes: set[str] = set()
 
     def emit(self, record: Any) -> None:
         event = getattr(record, "event", None)
@@ -47,7 +48,9 @@ class LogHandler(LogHandlerBase):
         elif event == LogEvent.JOB_FINISHED:
             self._done += 1
             lines = _lines(self._running.pop(record.job_id, ("", []))[1])
-            self._say(*(line.removeprefix("Note: ") for line in lines if line.startswith("Note: ")))
+            notes = [line for line in lines if line.startswith("Note: ")]
+            self._say(*(note.removeprefix("Note: ") for note in notes if note not in self._notes))
+            self._notes.update(notes)  # every job would say that the GPU does not work
         elif event == LogEvent.JOB_ERROR:
             self._show_error(record)
         elif record.getMessage().startswith("Terminating processes"):

@@ -6,7 +6,6 @@ import yaml
 from sigmahat.study import hardware
 from sigmahat.study.config.errors import ConfigError
 from sigmahat.study.config.study import parse_study
-from sigmahat.study.devices import first_free
 from sigmahat.study.keys import fingerprint
 from sigmahat.study.saved_networks import packs_in
 from sigmahat.study.splits import Split, splits_of
@@ -144,13 +143,6 @@ def test_a_benchmarks_sets_get_folders_of_their_own():
     splits = splits_of(study(f"{{data: {{}}, benchmark: {{repeats: 2, sets: {sets}}}}}"))
     assert list(splits) == ["digits-0/", "digits-1/", "digits.2-0/", "digits.2-1/"]
     assert [split.data_set for split in splits.values()][1:3] == ["digits", "digits (2)"]
-
-
-def test_jobs_take_a_gpu_each():
-    with first_free("ab") as first, first_free("ab") as second:
-        assert (first, second) == (0, 1)
-    with first_free("ab") as again:
-        assert again == 0
 
 
 @pytest.mark.parametrize(

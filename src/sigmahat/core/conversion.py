@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils import rnn
 
+from sigmahat.core.devices import with_float64
+
 _NUMERIC = frozenset("biuf")
 
 
@@ -46,7 +48,7 @@ def as_tensors(values: Any) -> Any:
 
 def as_tensor(values: Any) -> Tensor:
     if isinstance(values, Tensor):
-        return values.detach().to_dense()
+        return values.detach().to(with_float64(values.device)).to_dense()
     if hasattr(values, "toarray"):  # SciPy's sparse matrices
         values = values.toarray()
     array = _of_frame(values) if hasattr(values, "columns") else np.asarray(values)

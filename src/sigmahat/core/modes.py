@@ -1,14 +1,16 @@
 """torch's switches, set for the length of a block and then put back. Other threads wait."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
-from torch.backends import cuda, cudnn, mha
+from torch.backends import cudnn, mha
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from sigmahat.core.devices import has_gpu
+from sigmahat.core.precision import true_float32
 from sigmahat.core.turns import own_turn
 
 
@@ -16,10 +18,9 @@ from sigmahat.core.turns import own_turn
 def _switched(settings: Iterable[tuple[Any, str, bool]]) -> Iterator[None]:
     with own_turn(), ExitStack() as restore:
         for owner, name, value in settings:
-            with suppress(RuntimeError):  # torch hides TF32 flags that were set by its newer API
-                if (before := getattr(owner, name)) != value:
-                    setattr(owner, name, value)
-                    restore.callback(setattr, owner, name, before)
+            if (before := getattr(owner, name)) != value:
+                setattr(owner, name, value)
+                restore.callback(setattr, owner, name, before)
         yield
 
 
@@ -27,10 +28,12 @@ def evaluating(module: nn.Module) -> AbstractContextManager[None]:
     return _switched((layer, "training", False) for layer in module.modules())
 
 
-def exact_arithmetic() -> AbstractContextManager[None]:
-    """True float32 on a GPU, and the same result every time."""
-    no_tf32 = [(cudnn, "allow_tf32", False), (cuda.matmul, "allow_tf32", False)]
-    return _switched([*no_tf32, (cudnn, "deterministic", True)])
+@contextmanager
+def exact_arithmetic() -> Iterator[None]:
+    """True float32, and on a GPU the same convolution kernels every time."""
+    steady = [(cudnn, "deterministic", True), (cudnn, "benchmark", False)] if has_gpu() else []
+    with true_float32(with_cudnn=bool(steady)), _switched(steady):
+        yield
 
 
 def differentiable_rnns(module: nn.Module) -> AbstractContextManager[None]:

@@ -12,8 +12,9 @@ from torch.utils._pytree import tree_leaves
 
 from sigmahat.core.allocator import reuse_freed_memory
 from sigmahat.core.calls import call, is_scripted, shaped_call
+from sigmahat.core.devices import moved, with_float64
 from sigmahat.core.examples import Inputs, bytes_in, row_count, spans, take_rows
-from sigmahat.core.modes import evaluating
+from sigmahat.core.modes import evaluating, exact_arithmetic
 from sigmahat.core.placement import placed
 from sigmahat.core.states import as_array, described, settled_state
 
@@ -38,7 +39,7 @@ def outputs_for(module: nn.Module, inputs: Inputs, batch_size: int = EVALUATION_
 def shaped_outputs(module: nn.Module, inputs: Inputs) -> Tensor:
     """As the model returns them, for the first row twice: it may squeeze a batch of one."""
     pair = take_rows(inputs, torch.zeros(2, dtype=torch.int64))
-    with evaluating(module):
+    with evaluating(module), exact_arithmetic():
         return shaped_call(module, placed(pair, module))
 
 
@@ -87,7 +88,8 @@ def working_copy(model: nn.Module, device: torch.device | str | None = None) -> 
             for name in filter(partial(hasattr, layer), _NO_FAST_ATTENTION):
                 setattr(layer, name, _NO_FAST_ATTENTION[name])
     double = any(weight.dtype == torch.float64 for weight in module.parameters())
-    return module.to(device=device, dtype=torch.float64 if double else torch.float32)
+    module = moved(module, with_float64(device or next(module.parameters()).device))
+    return module.to(torch.float64 if double else torch.float32)
 
 
 def loose_tensors(module: nn.Module) -> list[Tensor]:

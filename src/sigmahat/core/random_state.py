@@ -10,17 +10,24 @@ import torch
 
 from sigmahat.core.turns import own_turn
 
+_GPUS: dict[str, Any] = {"cuda": torch.cuda, "mps": torch.mps}
+
 
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seed torch inside the block, and leave the caller's random state as it was."""
-    gpus = [device] if device.type == "cuda" else []
-    with own_turn(), torch.random.fork_rng(gpus):
-        torch.default_generator.manual_seed(seed)
-        for gpu in gpus:
-            with torch.cuda.device(gpu):
-                torch.cuda.manual_seed(seed)
-        yield
+    with own_turn():
+        before = _torchs_states(device)
+        try:
+            torch.default_generator.manual_seed(seed)
+            if device.type == "cuda":
+                with torch.cuda.device(device):
+                    torch.cuda.manual_seed(seed)
+            elif device.type == "mps":
+                torch.mps.manual_seed(seed)
+            yield
+        finally:
+            _restore_torchs(before, device)
 
 
 @contextmanager
@@ -39,18 +46,27 @@ def all_seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 def generator_states(device: torch.device) -> list[Any]:
     """All that `restore_generators` needs."""
-    gpus = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
     numpys = np.random.get_state(legacy=False)  # noqa: NPY002
-    return [random.getstate(), numpys, torch.get_rng_state(), *gpus]
+    return [random.getstate(), numpys, *_torchs_states(device)]
 
 
 def restore_generators(states: list[Any], device: torch.device) -> None:
-    pythons, numpys, torchs, *gpus = states
+    pythons, numpys, *torchs = states
     random.setstate(pythons)
     np.random.set_state(numpys)  # noqa: NPY002
-    torch.set_rng_state(torchs)
-    if gpus and device.type == "cuda":
-        torch.cuda.set_rng_state(gpus[0], device)
+    _restore_torchs(torchs, device)
+
+
+def _torchs_states(device: torch.device) -> list[torch.Tensor]:
+    if device.type not in _GPUS:
+        return [torch.get_rng_state()]
+    return [torch.get_rng_state(), _GPUS[device.type].get_rng_state(device)]
+
+
+def _restore_torchs(states: list[torch.Tensor], device: torch.device) -> None:
+    torch.set_rng_state(states[0])
+    if len(states) > 1 and device.type in _GPUS:
+        _GPUS[device.type].set_rng_state(states[1], device)
 
 
 def random_state(device: torch.device) -> list[Any]:

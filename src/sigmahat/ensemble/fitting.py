@@ -13,6 +13,7 @@ from torch import nn
 
 from sigmahat.core.choices import require_choice
 from sigmahat.core.conventions import check_outputs
+from sigmahat.core.devices import default_device, moved, with_float64
 from sigmahat.core.examples import Batches, Examples, probe_of
 from sigmahat.core.lazy_layers import shaped_by
 from sigmahat.core.likelihoods import Heteroscedastic, Likelihood
@@ -89,8 +90,7 @@ class Setup:
         examples = as_batches(data)
         make_model = shaped_by(inputs := examples.sample.inputs, make_model)
         _check_seeding(make_model, member)
-        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-        sample = member.build(make_model).to(device)
+        sample = moved(member.build(make_model), with_float64(device or default_device()))
         require_batch_axis(sample, inputs)
         examples, likelihood = prepared(sample, examples, likelihood, weighting)
         check_outputs(sample, inputs, likelihood)

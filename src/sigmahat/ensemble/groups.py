@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from sigmahat.core.dead_units import shrink
+from sigmahat.core.devices import gist
 from sigmahat.core.early_pooling import pooling_early
 from sigmahat.core.examples import Examples, probe_of, spans, spread_rows
 from sigmahat.core.layouts import use_channels_last
@@ -16,6 +17,14 @@ from sigmahat.ensemble.dense_layers import Spec, perceptron_layers
 from sigmahat.ensemble.dense_stack import DenseStack
 from sigmahat.ensemble.members import Member
 from sigmahat.ensemble.steps import MOMENTS, Group, Task
+
+
+class StackError(Exception):
+    """A stack failed on its device, though its members might train in stacks of `smaller`."""
+
+    def __init__(self, cause: RuntimeError, members: int) -> None:
+        super().__init__(gist(cause))
+        self.smaller = members // 2 if isinstance(cause, torch.OutOfMemoryError) else 1
 
 
 class Stacked(Group):
@@ -34,6 +43,12 @@ class Stacked(Group):
 
     def tensors(self) -> dict[str, Tensor]:
         return self._state
+
+    def advance(self, steps: range) -> Tensor:
+        try:
+            return super().advance(steps)
+        except RuntimeError as error:
+            raise StackError(error, len(self.members)) from error
 
     def _step(self) -> None:
         self._step_by_autograd(partial(self._forward, self._state))
@@ -115,9 +130,9 @@ class Solo(Group):
 
 
 def form_groups(
-    members: Sequence[Member], networks: Sequence[nn.Module], task: Task
+    members: Sequence[Member], networks: Sequence[nn.Module], task: Task, largest: int
 ) -> list[Group]:
-    """Stack the members where that works and is faster; otherwise leave each on its own."""
+    """Stack up to `largest` where that works and is faster; otherwise leave each on its own."""
     if not isinstance(task.examples, Examples):  # a batch's padding and draws are a member's own
         return [Solo(*pair, task) for pair in zip(members, networks, strict=True)]
     most = 1 if task.recipe.drop_dead_units else stack_sizes.most_members(networks[0])
@@ -125,8 +140,8 @@ def form_groups(
         size = 1 if any(spec.kind is nn.Dropout for spec in specs) else most
         return [DenseStack(members[s], networks[s], task, specs) for s in spans(len(members), size)]
     trial = spread_rows(task.examples.inputs, task.batch_size)
-    if min(most, len(members)) > 1 and (stacker := stacks.fastest_stacker(networks, trial)):
-        size = stack_sizes.stack_size(networks[0], stacker, trial)
+    if min(most, largest) > 1 and (stacker := stacks.fastest_stacker(networks, trial)):
+        size = min(largest, stack_sizes.stack_size(networks[0], stacker, trial))
         return [Stacked(members[s], networks[s], task, stacker) for s in spans(len(members), size)]
     return [Solo(member, network, task) for member, network in zip(members, networks, strict=True)]
 

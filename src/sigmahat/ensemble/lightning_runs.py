@@ -3,7 +3,7 @@
 import logging
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -14,9 +14,27 @@ import torch
 
 def on_one(package: ModuleType, device: torch.device) -> dict[str, Any]:
     """One device and a plain environment, or Lightning would start a distributed run."""
-    devices = 1 if device.type == "cpu" else [device.index or 0]
+    devices = [_number_of(device)] if device.type == "cuda" else 1
     environment = import_module(f"{package.__name__}.plugins.environments").LightningEnvironment()
     return {"accelerator": device.type, "devices": devices, "plugins": [environment]}
+
+
+def _number_of(gpu: torch.device) -> int:
+    return torch.cuda.current_device() if gpu.index is None else gpu.index
+
+
+@contextmanager
+def flags_kept(device: torch.device) -> Iterator[None]:
+    """A `Trainer` sets the current GPU, and for some options torch's flags, and leaves them so."""
+    cudnn = torch.backends.cudnn
+    benchmark, mode = cudnn.benchmark, torch.get_deterministic_debug_mode()
+    try:
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            yield
+    finally:
+        cudnn.benchmark = benchmark
+        if torch.get_deterministic_debug_mode() != mode:
+            torch.use_deterministic_algorithms(mode > 0, warn_only=mode == 1)
 
 
 def fit_with_callers_signals(

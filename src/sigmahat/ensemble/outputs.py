@@ -26,6 +26,7 @@ from sigmahat.core.frozen_parts import are_close
 from sigmahat.core.modes import differentiating, evaluating, exact_arithmetic
 from sigmahat.core.network import EVALUATION_BATCH, duplicate, outputs_for, placed
 from sigmahat.core.placement import require_batch_axis
+from sigmahat.core.precision import cpu_may_round
 from sigmahat.core.quick_products import quick_products
 from sigmahat.core.streamlining import streamlined
 from sigmahat.core.turns import own_turn
@@ -129,8 +130,10 @@ def output_blocks(
     members: Sequence[Member], networks: Sequence[nn.Module], inputs: Inputs
 ) -> Iterator[Tensor]:
     """Raw outputs [some members, n, width] in turn, in float64."""
-    with own_turn(), _products(_CPU, row_count(inputs)):
-        plain = plain_outputs(networks, inputs)
+    with own_turn():
+        is_exact = not cpu_may_round()  # setting the flags would take longer than these products
+        with _products(_CPU, row_count(inputs)):
+            plain = plain_outputs(networks, inputs) if is_exact else None
     done, width = 0, None
     for block in _blocks(networks, inputs) if plain is None else [plain]:
         if not math.isfinite((block := block.double()).sum()):
@@ -154,7 +157,7 @@ def _products(device: torch.device, rows: int) -> AbstractContextManager[None]:
 
 def _blocks(networks: Sequence[nn.Module], inputs: Inputs) -> Iterator[Tensor]:
     count = row_count(inputs)
-    with own_turn():  # never across a yield, where the caller may stop
+    with exact_arithmetic():  # never across a yield, where the caller may stop
         kind = _kinds.get(networks[0])
         if kind is None or kind.case != _case(networks[0], inputs):
             kind = _kinds[networks[0]] = _Kind(networks[0], inputs)
@@ -163,7 +166,7 @@ def _blocks(networks: Sequence[nn.Module], inputs: Inputs) -> Iterator[Tensor]:
         if not stacked and len(networks) > 1 and count >= _MANY_ROWS:
             networks, inputs = kind.after_frozen_layers(networks, inputs)
     for span in spans(len(networks), size if stacked else 1):
-        with own_turn(), exact_arithmetic(), _products(kind.case[0], count):
+        with exact_arithmetic(), _products(kind.case[0], count):
             if stacked:
                 block = kind.together(networks[span], inputs)
             else:

@@ -11,7 +11,12 @@ from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from sigmahat.core.choices import require_choice
 from sigmahat.ensemble.fitting import lightning_package
-from sigmahat.ensemble.lightning_runs import fit_with_callers_signals, on_one, without_banners
+from sigmahat.ensemble.lightning_runs import (
+    fit_with_callers_signals,
+    flags_kept,
+    on_one,
+    without_banners,
+)
 from sigmahat.ensemble.own_callback import our_callback
 from sigmahat.ensemble.own_progress import Progress
 from sigmahat.ensemble.own_training import OwnTraining
@@ -38,7 +43,7 @@ class LightningTraining(OwnTraining):
         if self.data.loader is not None and settings.keys() & {"batch_size", "shuffle"}:
             raise ValueError("Your DataLoader decides batch_size and shuffle. Set them there.")
         require_count("batch_size", settings.get("batch_size", 1), 1)
-        with without_banners(self._lightning):
+        with without_banners(self._lightning), flags_kept(self.device):
             # Making a Trainer costs as much as several steps of a small network.
             if self._options.keys() & _PLACING and self._trainer().world_size > 1:
                 raise ValueError(
@@ -51,7 +56,7 @@ class LightningTraining(OwnTraining):
         if self.data.datamodule is not None:
             batches = self.data.resampled_datamodule(batches)
         ours = our_callback(self._lightning.Callback, progress)
-        with without_banners(self._lightning), ours.saved_file() as file:
+        with without_banners(self._lightning), flags_kept(self.device), ours.saved_file() as file:
             trainer, member = self._trainer(ours), progress.member
             for logger in trainer.loggers:
                 logger.log_hyperparams({MEMBER: f"{member.population}/{member.index}"})
@@ -79,7 +84,7 @@ class LightningTraining(OwnTraining):
             "enable_checkpointing": any(isinstance(c, kinds.Checkpoint) for c in callbacks),
             "enable_progress_bar": any(isinstance(c, kinds.ProgressBar) for c in callbacks),
         }
-        defaults = on_one(self._lightning, self.setup.device)
+        defaults = on_one(self._lightning, self.device)
         defaults |= {"logger": False, "enable_model_summary": False}
         if "accelerator" in options:
             defaults["devices"] = 1

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from torch import nn
 
+from sigmahat.core.devices import moved
 from sigmahat.core.storage import Array
 from sigmahat.core.turns import turn_lent
 from sigmahat.ensemble import saving
@@ -37,7 +38,7 @@ class Progress:
         if file and (stored := file.latest()):
             finished = members[: int(stored.arrays["finished"])]
             networks = saving.unpack_networks(stored, finished, setup.make_model)
-            self.networks = [network.to(setup.device) for network in networks]
+            self.networks = [moved(network, setup.device) for network in networks]
             self.history, self.unfinished = history_from(stored), stored.group("unfinished")
 
     @property

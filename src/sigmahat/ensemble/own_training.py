@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from sigmahat.core.choices import require_choice
 from sigmahat.core.conventions import check_trained
+from sigmahat.core.devices import moved
 from sigmahat.core.likelihoods import Likelihood
 from sigmahat.core.network import duplicate, fingerprint
 from sigmahat.core.progress import progress_bar
@@ -58,6 +59,8 @@ class OwnTraining(Training):
         self.setup = Setup.open(
             make_model, self.data.examples, likelihood, member, device, weighting
         )
+        self.device = torch.device(device or self.setup.device)
+        """The user's code runs where they asked, even if ours needs the CPU for float64."""
         self.row_weights = self._row_weights(weighting)
         self._check()
 
@@ -104,12 +107,12 @@ class OwnTraining(Training):
     def _trained(self, member: Member, progress: Progress) -> nn.Module:
         setup, name = self.setup, f"Member {member.index} of {member.population!r}"
         # Not a working copy, which would take the sparse gradients from a user's SparseAdam.
-        network = member.build(setup.make_model, duplicate).to(setup.device)
+        network = moved(member.build(setup.make_model, duplicate), self.device)
         untrained = fingerprint(network.to(dtype := next(setup.sample.parameters()).dtype))
         rows = member.rows(len(setup.examples), setup.examples.groups)
-        with all_seeded(member.training_seed, setup.device):
+        with all_seeded(member.training_seed, self.device):
             network = self._fit(network, rows, progress)
-        network.to(setup.device, dtype).zero_grad()
+        moved(network, setup.device).to(dtype).zero_grad()
         if not all(weight.isfinite().all() for weight in network.parameters()):
             raise FloatingPointError(
                 f"{name} diverged. Lower the learning rate, or standardise the inputs and targets."

@@ -1,16 +1,19 @@
 """Training by our recipe, many members at once."""
 
+import gc
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torch import nn
 
+from sigmahat.core.devices import moved
 from sigmahat.core.features import resumed
 from sigmahat.core.frozen import FEATURE_BYTES
 from sigmahat.ensemble.checkpoint import CostListener, History
 from sigmahat.ensemble.fitting import Setup
-from sigmahat.ensemble.groups import form_groups
+from sigmahat.ensemble.groups import StackError, form_groups
 from sigmahat.ensemble.members import Member
 from sigmahat.ensemble.recipe import Recipe
 from sigmahat.ensemble.steps import Task
@@ -34,10 +37,24 @@ class PackedTraining(Training):
         from sigmahat.ensemble.trainer import train
 
         task = Task(self.setup.examples, self.setup.likelihood, self.recipe)
-        built = (member.build(self.setup.make_model).to(task.device) for member in members)
-        networks = list(map(_in_training_mode, built))
-        history = train(form_groups(members, *_unfrozen(networks, task)), listener, checkpoint)
-        return [network.eval() for network in networks], history
+        largest = len(members)
+        while True:
+            built = (moved(member.build(self.setup.make_model), task.device) for member in members)
+            networks = list(map(_in_training_mode, built))
+            try:
+                history = train(
+                    form_groups(members, *_unfrozen(networks, task), largest), listener, checkpoint
+                )
+                return [network.eval() for network in networks], history
+            except StackError as error:
+                largest = max(1, error.smaller)
+                warnings.warn(
+                    f"Training starts again with {largest} at a time, because a stack of "
+                    f"networks failed: {error}.",
+                    stacklevel=2,
+                )
+            task = replace(task)  # with a new recorder
+            gc.collect()  # the failed stacks hold the memory
 
 
 def _unfrozen(networks: list[nn.Module], task: Task) -> tuple[list[nn.Module], Task]:

@@ -39,10 +39,11 @@ def _through(layer: Any, values: Tensor, kinds: set[type[nn.Module]]) -> Tensor:
     own, kind = vars(layer), type(layer)
     if own["training"] or own["_forward_hooks"] or own["_forward_pre_hooks"] or "forward" in own:
         raise NotImplementedError
+    weights = own["_parameters"]
+    if (weight := weights.get("weight")) is not None and not weight.is_cpu:
+        raise NotImplementedError
     if kind is nn.Linear:
-        return nn.functional.linear(
-            values, own["_parameters"]["weight"], own["_parameters"]["bias"]
-        )
+        return nn.functional.linear(values, weights["weight"], weights["bias"])
     if kind is nn.Sequential:
         for child in own["_modules"].values():
             values = _through(child, values, kinds)

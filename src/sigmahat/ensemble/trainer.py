@@ -16,7 +16,12 @@ from sigmahat.core.progress import progress_bar
 from sigmahat.core.quick_products import quick_products
 from sigmahat.core.turns import own_turn, turn_lent
 from sigmahat.ensemble.checkpoint import Checkpoint, CostListener, History
-from sigmahat.ensemble.lightning_runs import fit_with_callers_signals, on_one, without_banners
+from sigmahat.ensemble.lightning_runs import (
+    fit_with_callers_signals,
+    flags_kept,
+    on_one,
+    without_banners,
+)
 from sigmahat.ensemble.steps import Group
 
 # Optimiser steps per Lightning step and per point of the cost curve: Lightning's own overhead
@@ -78,7 +83,8 @@ def train(
     with own_turn(), _quiet_lightning(), progress_bar(label, task.recipe.steps, "steps") as bar:
         place = on_one(lightning.pytorch, task.device)
         trainer = lightning.Trainer(**place, max_epochs=1, barebones=True)
-        fit_with_callers_signals(trainer, PackModule(groups, record), iter(remaining))
+        with flags_kept(task.device):
+            fit_with_callers_signals(trainer, PackModule(groups, record), iter(remaining))
     for group in groups:
         group.write_back()
     return history

@@ -135,7 +135,7 @@ def _check(
         torch.stack([p.mean, p.epistemic_std, p.aleatoric_std]).double().numpy()
         for p in (expected, found)
     )
-    # The copy runs on the CPU, and a GPU may have multiplied with ten bits of precision.
+    # The copy runs on the CPU, whose kernels round otherwise than a GPU's.
     share = 1e-2 if torch.cuda.is_initialized() else 1e-3
     scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
     if not np.allclose(got, wanted, rtol=0, atol=share * scale, equal_nan=True):

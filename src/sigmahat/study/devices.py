@@ -1,5 +1,6 @@
 """The device that a job runs on, and the clock that times it."""
 
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -10,32 +11,75 @@ from typing import TypeVar
 import torch
 from filelock import FileLock, Timeout
 
+from sigmahat.core.devices import CPU, fault_of, gist, has_gpu
 from sigmahat.core.modes import exact_arithmetic
 from sigmahat.study.config.sections import Compute
 
 _LOCKS = Path("results", ".locks")
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+_SHARERS = 4  # of one GPU, on which each takes memory for CUDA itself
 Result = TypeVar("Result")
 
 
 @contextmanager
-def claimed_device(compute: Compute) -> Iterator[torch.device]:
-    """The CPU, or a GPU of this job's own: Snakemake does not share GPUs out."""
+def claimed_device(
+    compute: Compute, is_small: Callable[[], bool] = lambda: False
+) -> Iterator[torch.device]:
+    """A large job waits for a GPU of its own, since Snakemake does not share GPUs out. A small one
+    stays on the CPU, or shares a GPU if the config insists on one."""
     torch.set_flush_denormal(True)  # dead weights sink to 1e-40, where arithmetic crawls
-    gpus = 0 if compute.device == "cpu" else torch.cuda.device_count()
-    if not gpus:
-        if compute.device == "cuda":
-            raise ValueError("compute.device is cuda, but torch sees no GPU. Use auto or cpu.")
-        yield torch.device("cpu")
-        return
+    insists = compute.device == "cuda"
+    if compute.device == "cpu" or not has_gpu():
+        fault = "torch sees none" if insists else None
+    elif (small := is_small()) and not insists:
+        fault = None
+    elif not (fault := _fault_of_driver()):
+        with _a_gpu(_SHARERS if small else 1) as gpu:
+            if not (fault := fault_of(gpu)):
+                with torch.cuda.device(gpu), exact_arithmetic():
+                    yield gpu
+                return
+    if insists:
+        raise ValueError(f"compute.device is cuda, but no GPU works: {fault}. Use auto or cpu.")
+    if fault:
+        print(f"Note: Using the CPU, because the GPU does not work: {fault}.")
+    with _gpus_hidden():
+        yield CPU
+
+
+def _fault_of_driver() -> str | None:
+    """This takes no memory on any GPU, where another job may need it all."""
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError) as error:
+        return gist(error)
+    return None
+
+
+@contextmanager
+def _a_gpu(sharers: int) -> Iterator[torch.device]:
     # By identity: each job that Slurm gives a GPU calls its own number 0.
-    names = [str(torch.cuda.get_device_properties(index).uuid) for index in range(gpus)]
-    with first_free(names) as index, torch.cuda.device(index), exact_arithmetic():
-        yield torch.device("cuda", index)
+    gpus = [torch.cuda.get_device_properties(n).uuid for n in range(torch.cuda.device_count())]
+    with first_free([f"{gpu}-{seat}" for seat in range(sharers) for gpu in gpus]) as index:
+        yield torch.device("cuda", index % len(gpus))
+
+
+@contextmanager
+def _gpus_hidden() -> Iterator[None]:
+    """Lightning and Adam would start CUDA even for work on the CPU."""
+    before, os.environ[_VISIBLE] = os.environ.get(_VISIBLE), ""
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[_VISIBLE]
+        else:
+            os.environ[_VISIBLE] = before
 
 
 @contextmanager
 def first_free(names: Sequence[str]) -> Iterator[int]:
-    """Wait for one of these GPUs, and hold it."""
+    """Wait for one of these places, and hold it."""
     _LOCKS.mkdir(parents=True, exist_ok=True)
     for index in cycle(range(len(names))):
         lock = FileLock(_LOCKS / names[index])

@@ -11,8 +11,10 @@ import torch
 from torch import nn
 
 from sigmahat.core import storage
+from sigmahat.core.devices import CPU, moved
 from sigmahat.core.examples import Examples, joined
 from sigmahat.core.likelihoods import Likelihood, make_likelihood
+from sigmahat.core.network import lazy_names
 from sigmahat.core.prediction import Prediction
 from sigmahat.core.weighting import Weighting
 from sigmahat.data.splits import Splits
@@ -24,6 +26,8 @@ from sigmahat.models.sources import model_factory, require_watched
 from sigmahat.study.config.study import Study
 from sigmahat.study.devices import claimed_device
 from sigmahat.study.population import members
+
+_SMALL = 5 * 10**7  # weights × training rows
 
 
 @dataclass(eq=False)
@@ -84,7 +88,14 @@ class LearningProblem:
 
     def make_model(self) -> nn.Module:
         model = self._factory()
-        return model.to(self.device) if isinstance(model, nn.Module) else model
+        return moved(model, self.device) if isinstance(model, nn.Module) else model
+
+    def is_small(self) -> bool:
+        """Whether a CPU would be done with a job in about the time that CUDA takes to start."""
+        model = self._factory()
+        if len(self.data.input_shape) > 1 or not isinstance(model, nn.Module) or lazy_names(model):
+            return False  # images and sequences use each weight many times
+        return sum(map(torch.numel, model.parameters())) * len(self.data.y_train) < _SMALL
 
     def require_trainable(self) -> None:
         """What only building the model can show, which planning a study never does."""
@@ -150,5 +161,6 @@ class LearningProblem:
 @contextmanager
 def on_a_device(study: Study, data: Path, tuned: Path | None = None) -> Iterator[LearningProblem]:
     l2 = storage.read_header(tuned)["l2"] if tuned else study.training.l2
-    with claimed_device(study.compute) as device:
-        yield LearningProblem(study, Splits.load(data), device, None if l2 == "auto" else l2)
+    problem = LearningProblem(study, Splits.load(data), CPU, None if l2 == "auto" else l2)
+    with claimed_device(study.compute, problem.is_small) as problem.device:
+        yield problem

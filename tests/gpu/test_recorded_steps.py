@@ -1,64 +1,27 @@
-"""Stacked convolutions, recorded steps and stack sizes. Without a GPU, a list of the operations
-with their tensors and numbers frozen stands in for a CUDA graph."""
+"""Stacked convolutions, recorded steps, stack sizes, and what happens when they fail."""
 
 import random
+import warnings
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from cases import Wired, flat, mlp, problem, targets
-from oracles import Oracle, relative_error
+from oracles import relative_error
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 import sigmahat as sh
-from sigmahat.ensemble import checkpoint, replay, stack_sizes, stacks
+from sigmahat.ensemble import checkpoint, groups, replay, stack_sizes, stacks
 
-GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))
 SHORT = {"likelihood": "categorical", "l2": 0.01, "steps": 12, "batch_size": 8, "members": 3}
-
-
-class Frozen(TorchDispatchMode):
-    def __init__(self, step):
-        super().__init__()
-        self.operations, self.replays = [], 0
-        with self:
-            step()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **kwargs or {})
-        if func.namespace == "aten":
-            self.operations.append((func, args, kwargs or {}, result))
-        return result
-
-    @torch.no_grad()
-    def __call__(self):
-        fresh, self.replays = {}, self.replays + 1
-
-        def latest(tensor):
-            return fresh.get(id(tensor), tensor)
-
-        for func, *arguments, result in self.operations:
-            args, kwargs = tree_map_only(torch.Tensor, latest, arguments)
-            new = tree_leaves(func(*args, **kwargs))
-            fresh.update(zip(map(id, tree_leaves(result)), new, strict=True))
 
 
 @pytest.fixture
 def recordings(monkeypatch):
-    """Makes a CPU stack and record as a GPU does; lists the steps that were recorded on either."""
-    made, real = [], replay.recorder_for
-
-    def recorder_for(device):
-        def stand_in(step):
-            return Frozen(step) if replay.repeats_itself(step, device) else None
-
-        return lambda step: made.append((real(device) or stand_in)(step)) or made[-1]
-
-    monkeypatch.setattr(replay, "recorder_for", recorder_for)
-    monkeypatch.setattr(stack_sizes, "gpu_memory", lambda _: 2**30)
+    """For each stack, whether its step was recorded."""
+    made, record = [], replay._Graphs.__call__
+    monkeypatch.setattr(replay._Graphs, "__call__", lambda *a: made.append(record(*a)) or made[-1])
     return made
 
 
@@ -94,27 +57,23 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("device", ["cpu", GPU])
 @pytest.mark.parametrize("name", CASES)
-def test_a_recorded_stack_trains_what_one_network_on_a_cpu_trains(recordings, name, device):
+def test_a_recorded_stack_trains_what_one_network_on_a_cpu_trains(recordings, name, gpu):
     make, make_data, settings = CASES[name]
     fit = partial(sh.Ensemble.fit, lambda: make().double(), make_data(), **SHORT | settings)
-    pack, solo = fit(device=device), fit(device="cpu", members=range(2, 3))
-    pilots = pack.noise_inferred * (1 if device == "cuda" else 2)  # on a CPU, the solo fit's too
-    assert [*map(bool, recordings)] == [True] * (1 + pilots)
-    assert device == "cuda" or recordings[0].replays == SHORT["steps"]
+    pack, solo = fit(device=gpu), fit(device="cpu", members=range(2, 3))
+    assert [*map(bool, recordings)] == [True] * (1 + pack.noise_inferred)
     assert relative_error(flat(pack.networks[2]), flat(solo.networks[0])) < 1e-7
     assert pack.history[12][2] == pytest.approx(solo.history[12][0])
 
 
-@pytest.mark.parametrize("device", ["cpu", GPU])
-def test_a_recorded_fit_resumes_to_the_same_weights(recordings, monkeypatch, tmp_path, device):
+def test_a_recorded_fit_resumes_to_the_same_weights(recordings, monkeypatch, tmp_path, gpu):
     monkeypatch.setattr(checkpoint, "SECONDS_BETWEEN", 0)
     settings = SHORT | {"steps": 110, "likelihood": "gaussian", "checkpoint": tmp_path / "part"}
     fit = partial(sh.Ensemble.fit, partial(mlp, 2), problem("gaussian")[1:], **settings)
     with pytest.raises(ZeroDivisionError):
-        fit(device=device, on_progress=lambda *_: 1 / 0)
-    resumed, unbroken = fit(device=device), fit(device=device)
+        fit(device=gpu, on_progress=lambda *_: 1 / 0)
+    resumed, unbroken = fit(device=gpu), fit(device=gpu)
     assert [*map(bool, recordings)] == [True] * 6  # each fit, and the pilots for its noise
     assert flat(resumed.networks[1]).equal(flat(unbroken.networks[1]))
 
@@ -137,7 +96,7 @@ def test_convolutions_are_stacked_as_products_and_pool_early():
 )
 def test_a_step_that_a_graph_would_get_wrong_is_not_recorded(work, repeats):
     x = torch.ones(2)
-    assert replay.repeats_itself(partial(work, x), x.device) == repeats
+    assert replay.repeats_itself(partial(work, x)) == repeats
 
 
 def test_a_count_that_forward_keeps_is_each_members_own():
@@ -167,11 +126,55 @@ def test_stacks_grow_with_the_memory_and_shrink_with_the_batch(monkeypatch):
     assert size(16, 50) == pytest.approx(2 * size(16, 100), rel=0.05)
 
 
-@pytest.mark.parametrize("device", ["cpu", GPU])
-@pytest.mark.parametrize("estimator", ["opg", "ggn", "hessian", "sandwich", "jackknife"])
-def test_delta_on_the_device_agrees_with_the_oracle(estimator, device):
-    model, (x, y) = convolutional().double(), images()
-    expected = Oracle(model, x, y, "categorical", 5.0).std(x[:4], estimator, 20)
-    settings = {"likelihood": "categorical", "l2": 5.0, "estimator": estimator, "rank": 20}
-    delta = sh.Delta.fit(model.to(device), (x, y), **settings)
-    assert relative_error(delta.predict(x[:4]).epistemic_std, expected) < 1e-3
+def _trains_as_on_a_cpu(gpu, make=mlp):
+    fit = partial(sh.Ensemble.fit, lambda: make().double(), problem()[1:], **SHORT | {"members": 4})
+    pairs = zip(fit(device=gpu).networks, fit(device="cpu").networks, strict=True)
+    assert all(relative_error(flat(got), flat(expected)) < 1e-7 for got, expected in pairs)
+
+
+def test_training_goes_on_after_a_failed_capture(gpu, recordings):
+    def waits_in_a_capture(m, x):
+        if x.is_cuda and torch.cuda.is_current_stream_capturing():
+            torch.ones(1, device=x.device).item()
+        return m.body(x)
+
+    with pytest.warns(UserWarning, match="without a CUDA graph.*SIGMAHAT_CUDA_GRAPHS=0"):
+        _trains_as_on_a_cpu(gpu, lambda: Wired(waits_in_a_capture, body=mlp()))
+    assert recordings == [None]
+    assert torch.rand(2, device=gpu).isfinite().all()
+
+
+def test_a_step_that_waits_for_the_gpu_is_not_captured(gpu, recordings):
+    def inverting(m, x):
+        return m.body(x @ torch.linalg.inv(2 * torch.eye(4, dtype=x.dtype, device=x.device)))
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*CUDA graph")
+        _trains_as_on_a_cpu(gpu, lambda: Wired(inverting, body=mlp()))
+    assert recordings == [None]
+
+
+def test_graphs_can_be_switched_off(gpu, recordings, monkeypatch):
+    monkeypatch.setenv("SIGMAHAT_CUDA_GRAPHS", "0")
+    _trains_as_on_a_cpu(gpu)
+    assert not recordings
+
+
+@pytest.mark.parametrize(
+    ("error", "sizes"), [(torch.OutOfMemoryError, [4, 2, 2]), (RuntimeError, [4])]
+)
+def test_a_stack_that_fails_gives_way_to_smaller_ones_or_none(gpu, monkeypatch, error, sizes):
+    tried, stepper = [], groups.Stacked._stepper
+
+    def failing(stack):
+        tried.append(len(stack.members))
+        step = stepper(stack)
+        if len(stack.members) > 2:
+            step()  # which must leave no trace
+            raise error("CUDA gave up.\nFor debugging consider this.")
+        return step
+
+    monkeypatch.setattr(groups.Stacked, "_stepper", failing)
+    with pytest.warns(UserWarning, match="starts again with . at a time.*CUDA gave up.$"):
+        _trains_as_on_a_cpu(gpu)
+    assert tried == sizes
