@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from sigmahat.report.finding import advice
+from sigmahat.report.recommendation import recommended
 
 MATCHES = {"slope": 0.9, "size": 1.1}
 
@@ -49,3 +50,15 @@ def test_recommending_loads_nothing_that_draws_or_renders():
     code = "import sys, sigmahat.report.recommendation; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
     assert {"pandas", "matplotlib", "jinja2", "torch"} & set(loaded.split()) == {"pandas"}
+
+
+@pytest.mark.parametrize(
+    ("nll", "choice", "reason"),
+    [(0.33, "delta_ggn", "no other method predicts"), (0.35, "moonlight", "predicts better than")],
+)
+def test_a_preferred_method_is_recommended_unless_clearly_beaten(make_summary, nll, choice, reason):
+    summary = make_summary(delta_ggn={"nll": nll})
+    summary.facts["methods"]["delta_ggn"]["preferred"] = True
+    summary.facts["recommended"] = recommended(summary)
+    assert summary.facts["recommended"] == choice
+    assert reason in advice(summary).headline

@@ -76,6 +76,7 @@ def test_grouped_weighted_counts_with_gaps_get_cluster_robust_error_bars(table):
     config["training"] = {"l2": 1e-5, "steps": 300, "batch_size": 780, "learning_rate": 0.1}
     config["delta"] = {"estimators": ["jackknife"], "repetitions": 1}
     config["bootstrap"] = {"replicates": 50, "kinds": ["drwi"]}
+    config["table_ensemble"]["steps"] = 20
     config |= {"ensemble": {"members": 2}, "compute": {"pack_size": 50}}
     Path("shops.yaml").write_text(yaml.safe_dump(config))
     command("run", "--configfile", "shops.yaml")
