@@ -138,3 +138,13 @@ def test_kronecker_curvature(monkeypatch, case):
         exported = torch.export.export(module, (x[:4],), dynamic_shapes=ANY_ROWS)
         require_same(delta, exported.module(), x[:9])
     require_derivative(module, x[:3])
+
+
+@pytest.mark.parametrize("curvature", ["kronecker", "eigenpairs"])
+def test_a_head_of_many_classes_exports(curvature, monkeypatch):
+    monkeypatch.setattr("sigmahat.delta.eigenpairs.Eigenpairs.most_rows", 64)
+    model, x, y = mlp(100), torch.randn(60, 4), torch.randint(100, (60,))
+    settings = {"likelihood": "categorical", "weights": "last_layer", "curvature": curvature}
+    delta = sh.Delta.fit(model, (x, y), **settings)
+    exported = torch.export.export(delta.as_module(x), (x[:5],)).module()
+    assert_close(exported(x[5:10])[1], delta.predict(x[5:10]).epistemic_std, rtol=1e-3, atol=0)

@@ -34,7 +34,7 @@ from sigmahat.core.network import call, duplicate, trainable
 from sigmahat.core.probabilities import smooth_saturated_variance
 from sigmahat.delta.curvature import Curvature
 from sigmahat.delta.derivatives import Derivatives, differentiable, vectorised
-from sigmahat.delta.last_layer import LastLayer, mean_directions
+from sigmahat.delta.last_layer import LastLayer, LastLayerByDraws, mean_directions
 from sigmahat.delta.pushforward import Draws, summed_squares
 from sigmahat.delta.quadratic_forms import QuadraticForm
 from sigmahat.delta.rows import as_row
@@ -159,9 +159,12 @@ def delta_moments(
 ) -> Moments:
     network = duplicate(derivatives.module)
     probe = differentiable(probe_of(sample), network)
+    linearised: nn.Module
     if draws:
-        return DeltaMoments(ByDraws(network, likelihood, draws), likelihood, curvature.saturates)
-    form = curvature.quadratic_form()
-    last = LastLayer.find(network, likelihood, form, probe)
-    linearised = last or ByRows(network, likelihood, form, probe)
+        drawn = LastLayerByDraws.find(network, likelihood, probe)
+        linearised = drawn.keep(draws.rows()) if drawn else ByDraws(network, likelihood, draws)
+    elif last := LastLayer.find(network, likelihood, probe):
+        last.form, linearised = curvature.quadratic_form(), last
+    else:
+        linearised = ByRows(network, likelihood, curvature.quadratic_form(), probe)
     return DeltaMoments(linearised, likelihood, curvature.saturates)

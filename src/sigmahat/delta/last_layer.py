@@ -3,6 +3,7 @@ That takes no backward pass, so it can be exported."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,8 @@ from sigmahat.core.network import trainable
 from sigmahat.core.turns import own_turn
 from sigmahat.delta.quadratic_forms import QuadraticForm
 from sigmahat.delta.rows import as_row
+
+_STEP = 2**-12
 
 
 def mean_directions(likelihood: Likelihood, raw: Tensor) -> tuple[Tensor, Tensor]:
@@ -31,19 +34,17 @@ class LastLayer(nn.Module):
     tail: Tensor
     """[width, the layer's outputs]: the derivative of whatever follows it, such as a rescaling."""
 
-    def __init__(
-        self, network: nn.Module, name: str, likelihood: Likelihood, form: QuadraticForm
-    ) -> None:
+    form: QuadraticForm
+
+    def __init__(self, network: nn.Module, name: str, likelihood: Likelihood) -> None:
         super().__init__()
-        self.network, self.name, self.likelihood, self.form = network, name, likelihood, form
+        self.network, self.name, self.likelihood = network, name, likelihood
         layer = network.get_submodule(name)
         self.has_bias = "bias" in trainable(layer)
         self.register_buffer("tail", None)
 
     @classmethod
-    def find(
-        cls, network: nn.Module, likelihood: Likelihood, form: QuadraticForm, probe: Inputs
-    ) -> "LastLayer | None":
+    def find(cls, network: nn.Module, likelihood: Likelihood, probe: Inputs) -> Self | None:
         """If the weights with error bars are those of such a layer, and this proves right on it."""
         if is_scripted(network):
             return None
@@ -53,7 +54,7 @@ class LastLayer(nn.Module):
             return None
         if all((each == each[0]).all() for each in tensors_in(probe)):
             raise ValueError("The sample needs two or more different rows to try the model on.")
-        found = cls(network, name, likelihood, form)
+        found = cls(network, name, likelihood)
         raw, calls = found._run(probe)
         if len(calls) != 1 or calls[0][0].shape != (len(raw), layer.weight.shape[1]):
             return None
@@ -107,6 +108,29 @@ class LastLayer(nn.Module):
             if not are_close(found.flatten(), expected, 1e-4):
                 return False
         return True
+
+
+class LastLayerByDraws(LastLayer):
+    """For very many outputs, with the draws that `predict` uses."""
+
+    draws: Tensor
+    """[draws, the layer's inputs, its outputs]"""
+
+    def keep(self, rows: Tensor) -> Self:
+        self.register_buffer("draws", rows.view(len(rows), -1, self.tail.shape[1]))
+        return self
+
+    def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
+        raw, calls = self._run(inputs)
+        family, flat = self.likelihood, raw.flatten(1).double()
+        features = nn.functional.pad(calls[0][0], (0, int(self.has_bias)), value=1)
+        # No tracer follows a derivative, and in float64 a difference is as good.
+        steps = (features @ self.draws.to(features) @ self.tail.T).double() * _STEP
+        moved = (family.mean(flat + steps) - family.mean(flat - steps)) / (2 * _STEP)
+        scales = torch.ones_like(mean := family.mean(flat))
+        if family.classifies:  # next to one, a probability has no digits left for the difference
+            scales = family.noise_variance(flat) + 1e-10 * mean + flat.new_tensor(1e-100)
+        return raw, scales, (moved / scales).square().sum(0)
 
 
 def _grad(total: Tensor, by: Sequence[Tensor]) -> tuple[Tensor, ...]:

@@ -14,7 +14,7 @@ from sigmahat.core.examples import Inputs, spans
 from sigmahat.core.modes import twice_differentiable
 from sigmahat.core.network import call, trainable
 from sigmahat.delta.derivatives import Derivatives, differentiable
-from sigmahat.delta.rows import as_weights
+from sigmahat.delta.rows import as_row, as_weights
 
 DRAWS = 256  # which give σ to about 4%
 MOST_EXACT = 512  # weights
@@ -44,6 +44,10 @@ class Draws:
     def __iter__(self) -> Iterator[list[Tensor]]:
         """Each as a change to every weight."""
         return iter(self._kept or self._made())
+
+    def rows(self) -> Tensor:
+        """All of them [draws, P]."""
+        return torch.stack(list(map(as_row, self)))
 
     def _made(self) -> Iterator[list[Tensor]]:
         weights = self._derivatives.weights

@@ -45,6 +45,10 @@ class DrawsInBasis(Draws):
             pairs = zip(offsets, self._stds, strict=True)
             yield [self._signs[at : at + std.numel()].view_as(std) * std for at, std in pairs]
 
+    def rows(self) -> Tensor:
+        by_weight = zip(self._bases, zip(*self, strict=True), strict=True)
+        return torch.cat([basis.to_rows(torch.stack(each, 1)) for basis, each in by_weight], dim=1)
+
     def examples_at_once(self, inputs: Inputs, room: int) -> int:
         return chunks(self._derivatives, self._dense_floats, 1, room // 2, inputs)[0]
 
