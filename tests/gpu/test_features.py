@@ -211,6 +211,18 @@ def test_questions_and_modules(gpu, method):
     torch.testing.assert_close(answers(gpu), answers("cpu"), rtol=1e-2, atol=1e-4)
 
 
+@pytest.mark.parametrize("kind", ["Regressor", "Classifier"])
+def test_estimators_of_tables(kind):
+    def predicted():
+        model = getattr(sh, kind)(steps=3).fit(x.numpy(), y.numpy())
+        return getattr(model, "predict_proba", model.predict)(x.numpy())
+
+    _, x, y = problem(count=80)
+    with a_gpu():
+        found = predicted()
+    assert found == pytest.approx(predicted(), abs=1e-3)
+
+
 class Lit(LightningModule):
     def __init__(self):
         super().__init__()

@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import IO
 from urllib.parse import quote
 
-import pooch
-
 from sigmahat.core.storage import atomic
 from sigmahat.data.catalogue import Published, data_folder
 
@@ -26,6 +24,8 @@ def fetch(published: Published) -> list[Path]:
 
 
 def _download(address: str, checksums: Mapping[Path, str | None]) -> None:
+    import pooch  # a host that has the files need not have it
+
     for path, md5 in checksums.items():
         if path.is_file():
             continue

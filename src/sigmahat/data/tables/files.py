@@ -19,7 +19,6 @@ from sigmahat.data.tables import layout, parquet
 from sigmahat.data.tables.layout import Row
 from sigmahat.data.tables.missing import missing_marks
 from sigmahat.data.tables.table import EMPTY, ONE_CELL, UNITS, Table
-from sigmahat.data.tables.workbooks import workbook_rows
 
 WORKBOOKS, PARQUET = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), (".parquet", ".pq")
 _PART_CELLS = 500_000
@@ -79,6 +78,8 @@ def _text(path: Path, settings: Settings, wanted: Sequence[str]) -> Iterator[Tab
 
 
 def _workbook(path: Path, settings: Settings, wanted: Sequence[str]) -> Iterator[Table]:
+    from sigmahat.data.tables.workbooks import workbook_rows  # a bare host lacks its libraries
+
     rows = workbook_rows(path, settings.sheet, wanted)
     yield from _parts(rows, Table(str(path), None, "row"), settings, wanted)
 
