@@ -9,9 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from sigmahat.core.convolutions import Pair, bias_by_image, stacked_conv2d
+from sigmahat.core.torch_internals import (
+    ignoring_subclasses,
+    is_view,
+    tree_leaves,
+    without_values,
+    writes_to,
+)
 
 _CACHED_BYTES = 4 * 2**20  # a thread pools this much of a convolution before computing more
 _RELUS = {functional.relu: False, torch.relu: False, Tensor.relu: False}
@@ -62,7 +68,7 @@ class _Convolution:
             return result
         bias = bias_by_image(self._bias, shape[0])
         # Changing a view in place would make the backward pass copy all of it.
-        return result + bias if result._base is not None else result.add_(bias)
+        return result + bias if is_view(result) else result.add_(bias)
 
 
 @lru_cache(1024)
@@ -98,7 +104,7 @@ class _Block(NamedTuple):
             result = self.convolution.corner(sides, self.pooled)
             if not self.rectified:
                 return result
-            return result.relu() if result._base is not None else result.relu_()
+            return result.relu() if is_view(result) else result.relu_()
 
 
 def _both(setting: Pair | int) -> Pair:
@@ -163,7 +169,7 @@ class _Deferred(Tensor):
     @staticmethod
     def __new__(cls: Any, block: _Block) -> "_Deferred":
         shape, like = block.convolution.shape(block.pooled), block.convolution.weight
-        self: Any = Tensor._make_wrapper_subclass(
+        self: Any = without_values(
             cls, shape, dtype=like.dtype, device=like.device, requires_grad=block.differentiated
         )
         self.block, self.whole, self.value = block, shape, None
@@ -188,7 +194,7 @@ class _Deferred(Tensor):
                 differentiated = block.differentiated and torch.is_grad_enabled()
                 return cls(block._replace(pooled=True, differentiated=differentiated))
         args, kwargs = _real(args), _real(kwargs)
-        with torch._C.DisableTorchFunctionSubclass():  # one hidden in another container raises
+        with ignoring_subclasses():  # one hidden in another container raises
             return func(*args, **kwargs)
 
     @classmethod
@@ -204,14 +210,14 @@ class Deferring(TorchFunctionMode):
         self._unlinked: list[tuple[Tensor, int]] = []
 
     def require_views_unwritten(self) -> None:
-        if any(tensor._version != version for tensor, version in self._unlinked):
+        if any(writes_to(tensor) != version for tensor, version in self._unlinked):
             raise Unfollowable
 
     def _view(self, source: Tensor, *shape: Any) -> Tensor:
         """`reshape` also takes the channels-last layout, but by copying it."""
         result = source.reshape(*shape)
-        if result._base is None and not source.is_inference():
-            self._unlinked += [(tensor, tensor._version) for tensor in (source, result)]
+        if not is_view(result) and not source.is_inference():
+            self._unlinked += [(tensor, writes_to(tensor)) for tensor in (source, result)]
         return result
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
 
 from sigmahat.core.calls import is_scripted, shaped_call
 from sigmahat.core.examples import Inputs, map_inputs, row_count, tensors_in
@@ -22,6 +21,14 @@ from sigmahat.core.modes import evaluating, exact_arithmetic
 from sigmahat.core.network import EVALUATION_BATCH, call, duplicate, placed, tensors_of
 from sigmahat.core.progress import progress_bar
 from sigmahat.core.random_state import all_seeded
+from sigmahat.core.torch_internals import (
+    CHILDREN,
+    TreeSpec,
+    children_of,
+    tree_flatten,
+    tree_leaves,
+    tree_unflatten,
+)
 
 FEATURE_BYTES = 2**30
 """The most that an ensemble keeps."""
@@ -130,9 +137,9 @@ class Rest(nn.Module):
         for name in cut.parts:
             owner, (*path, last) = self.module, name.split(".")
             for step in path:
-                owner._modules[step] = _copy_of_the_top(owner.get_submodule(step))
+                children_of(owner)[step] = _copy_of_the_top(owner.get_submodule(step))
                 owner = owner.get_submodule(step)
-            owner._modules[last] = _StandIn(name, owner.get_submodule(last), self.results)
+            children_of(owner)[last] = _StandIn(name, owner.get_submodule(last), self.results)
 
     def forward(self, *features: Tensor) -> Tensor:
         count, cut = len(features[0]), self.cut
@@ -164,7 +171,7 @@ class _StandIn(nn.Module):
 
 def _copy_of_the_top(module: nn.Module) -> nn.Module:
     top = object.__new__(type(module))
-    vars(top).update(vars(module), _modules=copy.copy(module._modules))
+    vars(top).update(vars(module) | {CHILDREN: copy.copy(children_of(module))})
     return top
 
 

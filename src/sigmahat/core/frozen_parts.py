@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sigmahat.core.examples import Inputs, map_inputs, row_count, take_rows
 from sigmahat.core.network import call, duplicate, trainable
 from sigmahat.core.random_state import all_seeded
+from sigmahat.core.torch_internals import tree_leaves, tree_map_only, writes_to
 
 _WORTH_SKIPPING = 0.2  # of the multiply-adds in a forward pass
 
@@ -92,7 +92,7 @@ def _is_the_same(one: Any, other: Any, rows: Tensor) -> bool:
 
 def _state(part: nn.Module) -> list[Any]:
     numbers = [value for value in vars(part).values() if isinstance(value, int | float)]
-    return [*numbers, *(buffer._version for buffer in part.buffers(recurse=False))]
+    return [*numbers, *(writes_to(buffer) for buffer in part.buffers(recurse=False))]
 
 
 def _work(part: nn.Module, outputs: list[Any]) -> int:

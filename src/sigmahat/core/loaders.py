@@ -22,6 +22,7 @@ from sigmahat.core.examples import (
 )
 from sigmahat.core.random_state import all_seeded, random_state
 from sigmahat.core.samplers import Sampling, sampling_of, slot_of
+from sigmahat.core.torch_internals import NO_WORKERS_YET
 
 EMPTY = "The data are empty. Give at least one example."
 _CPU = torch.device("cpu")
@@ -53,7 +54,7 @@ class OrderedLoader:
 
     def read(self, plan: Sequence[Any], seed: int = 0, **changes: Any) -> Iterator[Inputs]:
         """The batches with these keys. The `seed` is for its workers."""
-        changes |= {"_iterator": None, "persistent_workers": False, "in_order": True}
+        changes |= NO_WORKERS_YET | {"persistent_workers": False, "in_order": True}
         changes |= {"drop_last": False} if self._is_iterable else {slot_of(self._given): plan}
         # Workers would interleave a stream, or each repeat it, and they take long to start.
         if len(plan) <= 2 * self._given.num_workers:

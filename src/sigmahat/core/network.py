@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from sigmahat.core.allocator import reuse_freed_memory
 from sigmahat.core.calls import call, is_scripted, shaped_call
@@ -17,6 +16,7 @@ from sigmahat.core.examples import Inputs, bytes_in, row_count, spans, take_rows
 from sigmahat.core.modes import evaluating, exact_arithmetic
 from sigmahat.core.placement import placed
 from sigmahat.core.states import as_array, described, settled_state
+from sigmahat.core.torch_internals import tree_leaves
 
 EVALUATION_BATCH = 256
 _MOST_INPUT_BYTES = 2**24  # in such a batch, as large images have large activations

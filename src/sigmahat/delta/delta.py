@@ -24,6 +24,7 @@ from sigmahat.core.prediction import Prediction, Predictor
 from sigmahat.core.probabilities import LARGEST_STD, label_noise
 from sigmahat.core.reading import as_batches
 from sigmahat.core.targets import prepared
+from sigmahat.core.torch_internals import uncompiled
 from sigmahat.core.training_rows import TrainingRows
 from sigmahat.core.weighting import Weighting
 from sigmahat.delta import held_out, saving
@@ -307,4 +308,4 @@ class Delta(Predictor):
 
 def _private_copy(model: nn.Module, device: torch.device | str | None = None) -> nn.Module:
     """Without torch.compile's wrapper, whose graphs hide the layers."""
-    return working_copy(getattr(model, "_orig_mod", model), device).eval()
+    return working_copy(uncompiled(model), device).eval()

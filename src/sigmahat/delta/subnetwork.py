@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from sigmahat.core.choices import require_choice
 from sigmahat.core.dead_units import Shrunk, shrink
@@ -17,12 +15,13 @@ from sigmahat.core.examples import Inputs, probe_of, tensors_in
 from sigmahat.core.layouts import use_channels_last
 from sigmahat.core.network import outputs_for, trainable
 from sigmahat.core.placement import require_batch_axis
+from sigmahat.core.torch_internals import BatchOrInstanceNorm, TorchDispatchMode, tree_leaves
 from sigmahat.delta.derivatives import Derivatives
 from sigmahat.delta.rows import as_row, as_weights
 
 ALL = slice(None)
 _DEAD_SHARE = 1e-10  # the most that dropped weights may hold of a layer's squared derivative
-_NORMALISATIONS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+_NORMALISATIONS = (BatchOrInstanceNorm, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
 def choose_weights(module: nn.Module, choice: str | Sequence[str], inputs: Inputs) -> None:

@@ -16,6 +16,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from sigmahat.core.torch_internals import is_view
 from sigmahat.delta.layer_calls import LAYERS, LayerCall, spread
 from sigmahat.delta.rows import Block, Dense, Rows
 
@@ -61,7 +62,7 @@ class Tape(TorchFunctionMode):
         weights = {k: self._numbers[id(v)] for k, v in arguments.items() if id(v) in self._numbers}
         if func not in LAYERS or 0 in weights or not args or len(args[0]) != self._count:
             raise UnsupportedError(func)
-        if result._base is not None:  # changing a view in place would route around its edge
+        if is_view(result):  # changing a view in place would route around its edge
             result = result.clone()
         self.calls.append(LayerCall(func, arguments, weights, get_gradient_edge(result)))
         return result

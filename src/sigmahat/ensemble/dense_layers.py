@@ -9,9 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
 from sigmahat.core.examples import Inputs
+from sigmahat.core.torch_internals import (
+    children_of,
+    has_global_hooks,
+    later_hooks_of,
+    pre_hooks_of,
+)
 from sigmahat.ensemble.input_dropout import InputDropout
 from sigmahat.ensemble.stacks import State
 
@@ -25,7 +30,6 @@ _ACTIVATIONS: dict[type, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = 
     nn.SiLU: (nn.functional.silu, lambda g, x, _: _aten.silu_backward(g, x)),
     nn.GELU: (nn.functional.gelu, lambda g, x, _: _aten.gelu_backward(g, x)),
 }
-_HOOKS = ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 class Spec(NamedTuple):
@@ -58,18 +62,14 @@ def perceptron_layers(network: nn.Module, inputs: Inputs) -> list[Spec] | None:
     return specs if own == trained and not list(network.buffers()) else None
 
 
-def has_global_hooks() -> bool:
-    return any(getattr(torch_module, f"_global{name}") for name in (*_HOOKS, "_forward_pre_hooks"))
-
-
 def _specs(layer: Any, prefix: str) -> Iterator[Spec | None]:
     kind = type(layer)
-    if "forward" in vars(layer) or any(getattr(layer, name) for name in _HOOKS):
+    if "forward" in vars(layer) or any(later_hooks_of(layer)):
         yield None
-    for hook in layer._forward_pre_hooks.values():
+    for hook in pre_hooks_of(layer).values():
         yield Spec(nn.Dropout, rate=hook.rate) if type(hook) is InputDropout else None
     if kind is nn.Sequential:
-        for name, child in layer._modules.items():  # `children` would skip one that is used twice
+        for name, child in children_of(layer).items():
             yield from _specs(child, f"{prefix}{name}.")
     elif kind is nn.Linear:
         yield Spec(kind, prefix, tuple(layer.weight.shape))

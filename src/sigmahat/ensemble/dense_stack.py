@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from sigmahat.core.torch_internals import fused_adam
 from sigmahat.ensemble import replay, stacks
 from sigmahat.ensemble.dense_layers import Dense, Spec, stacked_layer
 from sigmahat.ensemble.dense_losses import losses_and_gradient
@@ -48,7 +49,7 @@ class DenseStack(Group):
         for weight, state in zip(weights, states, strict=True):
             state |= {key: torch.zeros_like(weight) for key in MOMENTS} | state | {"step": count}
         adam = partial(
-            torch._fused_adam_,
+            fused_adam,
             [weight.detach() for weight in weights],
             [weight.grad for weight in weights if weight.grad is not None],
             *([state[key] for state in states] for key in MOMENTS),

@@ -22,6 +22,7 @@ from sigmahat.core.placement import require_batch_axis
 from sigmahat.core.random_state import all_seeded
 from sigmahat.core.reading import as_batches
 from sigmahat.core.targets import prepared
+from sigmahat.core.torch_internals import uncompiled
 from sigmahat.core.weighting import Weighting
 from sigmahat.ensemble.members import Member
 from sigmahat.ensemble.recipe import Recipe, require_count
@@ -113,7 +114,7 @@ def lightning_package(make_model: Factory) -> str | None:
     require_factory(make_model)
     with all_seeded(0, torch.device("cpu")):
         model = make_model()
-    kind: Any = type(getattr(model, "_orig_mod", model))  # inside torch.compile's wrapper
+    kind: Any = type(uncompiled(model))
     for base in kind.__mro__:
         if base.__name__ == "LightningModule" and base.__module__.endswith(".core.module"):
             has_step = kind.training_step is not base.training_step

@@ -10,7 +10,6 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from sigmahat.core.examples import (
     Inputs,
@@ -29,6 +28,7 @@ from sigmahat.core.placement import require_batch_axis
 from sigmahat.core.precision import cpu_may_round
 from sigmahat.core.quick_products import quick_products
 from sigmahat.core.streamlining import streamlined
+from sigmahat.core.torch_internals import tree_leaves
 from sigmahat.core.turns import own_turn
 from sigmahat.ensemble import stack_sizes, stacks
 from sigmahat.ensemble.members import Member

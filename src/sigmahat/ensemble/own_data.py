@@ -14,6 +14,7 @@ from sigmahat.core.loaders import EMPTY, OrderedLoader, is_loadable, training_lo
 from sigmahat.core.pairs import TARGET_KEYS
 from sigmahat.core.placement import placed
 from sigmahat.core.reading import as_batches
+from sigmahat.core.torch_internals import NO_WORKERS_YET
 from sigmahat.ensemble.own_samplers import repeating_samplers, sampler_like
 
 _CPU = torch.device("cpu")
@@ -75,7 +76,7 @@ class OwnData:
             vars(loader).update(
                 repeating_samplers(given, [self._keys[row] for row in rows.tolist()])
             )
-        vars(loader).update(generator=None, _iterator=None)
+        vars(loader).update(NO_WORKERS_YET, generator=None)
         return loader
 
     def resampled_datamodule(self, loader: DataLoader[Any]) -> Any:

@@ -10,7 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from sigmahat.core.examples import Inputs
-from sigmahat.ensemble.dense_layers import has_global_hooks
+from sigmahat.core.torch_internals import (
+    children_of,
+    forward_hooks_of,
+    has_global_hooks,
+    own_weights,
+)
 
 _MOST_MEMBERS, _MOST_ROWS = 16, 128
 _LAYERS = {nn.Linear, nn.Flatten, nn.Identity, nn.Dropout, nn.LayerNorm, nn.BatchNorm1d}
@@ -37,15 +42,15 @@ def plain_outputs(networks: Sequence[nn.Module], inputs: Inputs) -> Tensor | Non
 
 def _through(layer: Any, values: Tensor, kinds: set[type[nn.Module]]) -> Tensor:
     own, kind = vars(layer), type(layer)
-    if own["training"] or own["_forward_hooks"] or own["_forward_pre_hooks"] or "forward" in own:
+    if own["training"] or any(forward_hooks_of(layer)) or "forward" in own:
         raise NotImplementedError
-    weights = own["_parameters"]
+    weights = own_weights(layer)
     if (weight := weights.get("weight")) is not None and not weight.is_cpu:
         raise NotImplementedError
     if kind is nn.Linear:
         return nn.functional.linear(values, weights["weight"], weights["bias"])
     if kind is nn.Sequential:
-        for child in own["_modules"].values():
+        for child in children_of(layer).values():
             values = _through(child, values, kinds)
         return values
     if kind not in kinds:

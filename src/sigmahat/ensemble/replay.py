@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sigmahat.core.devices import gist
+from sigmahat.core.torch_internals import TorchDispatchMode, tree_leaves, tree_map_only
 
 SWITCH = "SIGMAHAT_CUDA_GRAPHS"
 

@@ -9,9 +9,9 @@ from torch import nn
 
 from sigmahat.core.network import held_by, loose_tensors
 from sigmahat.core.states import extra_states
+from sigmahat.core.torch_internals import FORWARD_HOOKS, children_of
 
 _TORCHS_OWN = set(vars(nn.Module()))
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
 
 def numbers_in(module: nn.Module) -> list[Any]:
@@ -23,7 +23,7 @@ def numbers_in(module: nn.Module) -> list[Any]:
 def is_comparable(module: nn.Module) -> bool:
     """Whether `alike` can tell: it has no hooks, and no settings but plain values."""
     return all(
-        _is_plain(value) if name not in _TORCHS_OWN else not (name in _HOOKS and value)
+        _is_plain(value) if name not in _TORCHS_OWN else not (name in FORWARD_HOOKS and value)
         for layer in module.modules()
         for name, value in vars(layer).items()
     )
@@ -34,15 +34,15 @@ def alike(template: Any, layers: Sequence[Any]) -> bool:
     if template is None:
         return not any(layers)
     own = vars(template)
-    settings = itemgetter(*_HOOKS, *own.keys() - _TORCHS_OWN)
-    expected = type(template), len(own), len(template._modules), settings(own)
+    settings = itemgetter(*FORWARD_HOOKS, *own.keys() - _TORCHS_OWN)
+    expected = type(template), len(own), len(children_of(template)), settings(own)
     try:
         return all(
-            (type(each), len(vars(each)), len(each._modules), settings(vars(each))) == expected
+            (type(each), len(vars(each)), len(children_of(each)), settings(vars(each))) == expected
             for each in layers
         ) and all(
-            alike(child, [each._modules[name] for each in layers])
-            for name, child in template._modules.items()
+            alike(child, [children_of(each)[name] for each in layers])
+            for name, child in children_of(template).items()
         )
     except (KeyError, TypeError, ValueError, RuntimeError):  # missing, or now an array
         return False

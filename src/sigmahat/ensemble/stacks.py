@@ -14,6 +14,7 @@ from sigmahat.core.early_pooling import EarlyPooling, pooling_early
 from sigmahat.core.examples import Inputs, map_inputs, probe_of, row_count, take_rows
 from sigmahat.core.network import call, duplicate, gradient_of, tensors_of, trainable
 from sigmahat.core.random_state import all_seeded, random_state
+from sigmahat.core.torch_internals import children_of, own_buffers, own_weights
 from sigmahat.ensemble.same_architecture import numbers_in
 
 State = dict[str, Tensor]
@@ -28,10 +29,10 @@ def state_of(networks: Sequence[nn.Module]) -> State:
         *path, last = name.split(".")
         owners: Sequence[Any] = networks
         for step in path:  # ten times faster than walking each network
-            owners = [owner._modules[step] for owner in owners]
-        kind = "_parameters" if isinstance(first, nn.Parameter) else "_buffers"
+            owners = [children_of(owner)[step] for owner in owners]
+        held = own_weights if isinstance(first, nn.Parameter) else own_buffers
         with torch.no_grad():
-            state[name] = torch.stack([vars(owner)[kind][last] for owner in owners])
+            state[name] = torch.stack([held(owner)[last] for owner in owners])
         state[name].requires_grad_(first.requires_grad)
     return state
 

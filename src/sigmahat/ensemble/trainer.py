@@ -8,12 +8,12 @@ from pathlib import Path
 
 import lightning
 import torch
-import torch._dynamo  # which optimisers would load on first use, in each of a study's forked jobs
 from torch import Tensor
 
 from sigmahat.core.examples import spans
 from sigmahat.core.progress import progress_bar
 from sigmahat.core.quick_products import quick_products
+from sigmahat.core.torch_internals import load_compiler
 from sigmahat.core.turns import own_turn, turn_lent
 from sigmahat.ensemble.checkpoint import Checkpoint, CostListener, History
 from sigmahat.ensemble.lightning_runs import (
@@ -23,6 +23,8 @@ from sigmahat.ensemble.lightning_runs import (
     without_banners,
 )
 from sigmahat.ensemble.steps import Group
+
+load_compiler()
 
 # Optimiser steps per Lightning step and per point of the cost curve: Lightning's own overhead
 # would otherwise exceed the arithmetic of a small network.

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-# Loaded before a job is forked, and before its fit is timed.
-import torch._dynamo  # noqa: F401
-
-import sigmahat.loading  # noqa: F401
+import sigmahat.loading  # noqa: F401 (like the compiler, before a job is forked and its fit timed)
 from sigmahat.core import storage
 from sigmahat.core.prediction import Predictor
+from sigmahat.core.torch_internals import load_compiler
 from sigmahat.ensemble.ensemble import Ensemble
 from sigmahat.study.method import Method
 from sigmahat.study.problem import LearningProblem
+
+load_compiler()
 
 
 def networks_for(

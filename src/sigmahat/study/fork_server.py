@@ -12,6 +12,7 @@ import sys
 import tempfile
 import threading
 import traceback
+import warnings
 from collections.abc import Collection
 from contextlib import suppress
 from typing import NoReturn
@@ -42,6 +43,8 @@ def start(stages: Collection[str]) -> None:
 
 def _serve(listener: socket.socket, early: list[str]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # Python 3.12 counts the idle threads that libraries start as they load.
+    warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)
     for stage in early:
         with suppress(Exception):
             load_stage(stage)

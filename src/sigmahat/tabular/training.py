@@ -15,6 +15,7 @@ from torch import Tensor
 
 from sigmahat.core.examples import Examples
 from sigmahat.core.progress import progress_bar
+from sigmahat.core.torch_internals import fused_adamw, lerp_each
 from sigmahat.tabular.embedding import Embedding
 from sigmahat.tabular.heads import Head
 from sigmahat.tabular.networks import WIDTH, Networks
@@ -75,7 +76,7 @@ def train_folds(
             for optimiser in optimisers:
                 optimiser.step(min(1, step / _WARMUP))
             with torch.no_grad():
-                torch._foreach_lerp_(average, live, max(1 / _AVERAGED_STEPS, 4 / (step + 3)))
+                lerp_each(average, live, max(1 / _AVERAGED_STEPS, 4 / (step + 3)))
             progress.update()
             if step % _CHECK_EVERY and step < steps:
                 continue
@@ -112,7 +113,7 @@ class _AdamW:
         self._moments = [[torch.zeros_like(weight) for weight in weights] for _ in range(2)]
         self._count, self._rate = torch.zeros((), dtype=torch.float32), rate
         self._kernel = partial(
-            torch._fused_adamw_,
+            fused_adamw,
             beta1=0.9,
             beta2=0.99,
             weight_decay=decay,
