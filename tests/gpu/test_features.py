@@ -139,7 +139,7 @@ def test_an_estimator_agrees_with_the_oracle(estimator):
     assert relative_error(p.epistemic_std, expected) < 1e-3
 
 
-@pytest.mark.parametrize("name", ["batch norm and dropout", "attention", "gru", "dict inputs"])
+@pytest.mark.parametrize("name", ["batch norm and dropout", "attention", "lstm", "dict inputs"])
 def test_an_architecture_is_fitted_saved_and_loaded(gpu, name, tmp_path):
     make, make_inputs, _ = ARCHITECTURES[name]
     model, x, y = make().eval(), make_inputs(12), targets("categorical", 12)
@@ -211,8 +211,20 @@ def test_questions_and_modules(gpu, method):
     torch.testing.assert_close(answers(gpu), answers("cpu"), rtol=1e-2, atol=1e-4)
 
 
+def test_recurrent_networks_answer_questions_and_have_a_hessian(gpu):
+    make, make_inputs, _ = ARCHITECTURES["gru"]
+    x, y, settings = make_inputs(6)[:, :2], targets("categorical", 6), {"l2": 5.0, "rank": 3}
+    fit = partial(sh.Delta.fit, make(), (x, y), likelihood="categorical", **settings)
+    for estimator in ("refit", "hessian"):
+        found, expected = (fit(estimator=estimator, device=d) for d in (gpu, "cpu"))
+        stds = (each.estimate(lambda p: p.mean(0), x).std for each in (found, expected))
+        torch.testing.assert_close(*stds, rtol=1e-2, atol=1e-5)
+
+
 @pytest.mark.parametrize("kind", ["Regressor", "Classifier"])
 def test_estimators_of_tables(kind):
+    pytest.importorskip("xlsxwriter")  # which a bare host lacks
+
     def predicted():
         model = getattr(sh, kind)(steps=3).fit(x.numpy(), y.numpy())
         return getattr(model, "predict_proba", model.predict)(x.numpy())

@@ -41,6 +41,7 @@ def _as_a_job_of_its_own(tmp_path, monkeypatch):
 
 
 def test_a_study_runs_and_its_predictor_opens_on_a_cpu(tmp_path):
+    pytest.importorskip("xlsxwriter")  # which exports need, and a bare host lacks
     x = torch.randn(120, 2)
     rows = pd.DataFrame({"a": x[:, 0], "b": x[:, 1], "y": (x.sum(1) > 0).long()})
     rows.assign(shop=rows.index // 3, share=1 + rows.index % 2).to_csv("rows.csv", index=False)

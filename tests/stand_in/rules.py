@@ -6,12 +6,12 @@ from torch.backends import cuda, cudnn
 
 CPU = torch.device("cpu")
 
+_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 # Their further tensors may be anywhere: only a shape is read, or the values are copied over.
 _FIRST_DECIDES = {"copy_", "expand_as", "view_as", "reshape_as", "__deepcopy__", "is_same_size"}
 _FIRST_DECIDES |= {"_has_compatible_shallow_copy_type"}
 # Their second tensor, if of integers, must be on the CPU.
-_WITH_LENGTHS = {"_pack_padded_sequence", "_pad_packed_sequence", "tensor_split"}
-_WITH_LENGTHS |= {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+_WITH_LENGTHS = {"_pack_padded_sequence", "_pad_packed_sequence", "tensor_split", *_RECURRENT}
 _NO_SCALARS = {"stack", "cat", "concat", "equal", "dot", "index_select", "gather"}
 _PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "matmul", "__matmul__", "mv", "linear"}
 _CONVOLUTIONS = {"conv1d", "conv2d", "conv3d"}
@@ -74,3 +74,16 @@ def require_supported(runtime, name, device, args, kwargs):
         kernels = cuda.matmul if name in _PRODUCTS else cudnn.conv
         if kernels.fp32_precision == "tf32":
             runtime.note_rounding(name)
+
+
+def limit_backward(name, device, args, result):
+    """A fast path may try this and step aside, so it does not count as a fault."""
+
+    def refuse(_):
+        raise RuntimeError("cudnn RNN backward can only be called in training mode")
+
+    if name in _RECURRENT and device.type == "cuda" and cudnn.enabled:
+        training = [each for each in args if isinstance(each, bool)][1]
+        for part in result:
+            if not training and part.requires_grad:
+                part.register_hook(refuse)

@@ -130,6 +130,7 @@ class Runtime:
             *((torch.cuda, *each) for each in cuda.items()),
             *((torch.mps, *each) for each in mps.items()),
             (Optimizer, "_group_tensors_by_device_and_dtype", staticmethod(by_device)),
+            (torch.backends.cudnn, "is_acceptable", lambda _: False),  # so RNNs are not flattened
             (gc, "collect", nothing),  # which is slow, and frees no real graph here
             # torch's own code calls this before it makes a tensor on a GPU.
             (torch.cuda, "_lazy_init", self.start),

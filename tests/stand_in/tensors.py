@@ -66,7 +66,8 @@ class Devices(TorchFunctionMode):
         else:
             device = rules.common_device(self._runtime, name, args, given, home)
         rules.require_supported(self._runtime, name, device, args, kwargs)
-        return self._placed(func(*args, **kwargs), device, name)
+        rules.limit_backward(name, device, args, result := func(*args, **kwargs))
+        return self._placed(result, device, name)
 
     def _attribute(self, func, tensor, *value):
         device, name = home(tensor), getattr(func.__self__, "__name__", "")
