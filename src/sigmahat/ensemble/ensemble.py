@@ -15,7 +15,7 @@ from sigmahat.core.conventions import check_outputs, check_trained
 from sigmahat.core.examples import Batches, Inputs, spread_rows
 from sigmahat.core.likelihoods import Gaussian, Likelihood, Normal, make_likelihood
 from sigmahat.core.logit_axes import suited
-from sigmahat.core.modes import differentiating
+from sigmahat.core.modes import differentiating, exact_arithmetic
 from sigmahat.core.network import fingerprint, loose_tensors, working_copy
 from sigmahat.core.placement import require_batch_axis
 from sigmahat.core.prediction import Prediction, Predictor
@@ -260,8 +260,9 @@ class Ensemble(Predictor):
 
     def _mixed(self, inputs: Inputs) -> Prediction:
         if self.unchecked:
-            require_batch_axis(self.networks[0], inputs)
-            self.likelihood = suited(self.likelihood, self.networks[0], inputs)
+            with exact_arithmetic():
+                require_batch_axis(self.networks[0], inputs)
+                self.likelihood = suited(self.likelihood, self.networks[0], inputs)
         outputs = output_blocks(self.members, self.networks, inputs)
         dtype = next(self.networks[0].parameters()).dtype
         ddof = int(self.members[0].resample and len(self) > 1)
