@@ -73,7 +73,7 @@ def curvlinops(model, x, y, rows, batch):
     return _scaled(fit, len(y), rows)
 
 
-def kronfluence(model, x, y, rows, batch, limit=60):
+def kronfluence(model, x, y, rows, batch, limit=45):
     """Its default, EKFAC, on all the rows. Stopped at `limit` seconds, which it then returns."""
     from kronfluence import Analyzer, FactorArguments, Task, prepare_model
 

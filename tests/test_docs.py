@@ -25,6 +25,10 @@ def test_the_page_on_batches_runs():
     assert scope["intervals"].lower.min() >= 0
 
 
+def test_the_page_on_large_networks_runs():
+    assert run_page("large-networks.md")["p"].epistemic_std.min() > 0
+
+
 def test_the_library_page_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     scope = run_page("library.md")

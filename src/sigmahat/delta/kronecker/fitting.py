@@ -59,7 +59,8 @@ class _Fit:
     def run(self, first: int) -> Kronecker:
         passes, like = self._passes, self._problem.derivatives.weights[0]
         rows = Sampler(self._survey, None, passes.generator)
-        bases = passes.bases(rows.all() if rows.count < 4 * first else rows.drawn(first, first))
+        few = first // 2  # any basis is valid, and the top of a good one shows early
+        bases = passes.bases(rows.all() if rows.count < 4 * first else rows.drawn(few, few))
         totals = {
             name: [like.new_zeros(basis.shape.matrices) for basis in bases.each]
             for name in passes.matrices

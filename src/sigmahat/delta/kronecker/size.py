@@ -71,6 +71,7 @@ def sized(
     errors = Errors(survey.errors, torch.cat(tables), problem.likelihood.classifies)
     variance_at = _mean_variance(refit, held_out, torch.cat(chances), errors.units)
     gap, error = gap_between(errors.held_out, errors.training)
+    error = max(error, 1 / len(errors.unseen))  # rows that are all right by chance seem precise
     variance = VARIANCE_PER_GAP * max(gap, error)
     if problem.examples.draws > 1:  # augmented rows are harder, so their gap says nothing
         variance = variance_at(1)
