@@ -1,6 +1,7 @@
 """Studies of fine-tuned and large networks, for Kronecker curvature.
 
-The halves were fixed before any was run. Choose formulas and constants on `DESIGN` alone.
+Choose formulas and constants on `DESIGN` alone. `cifar-resnet` stops early, and
+`cifar-resnet-further` was added after that one had been scored.
 """
 
 import zlib
@@ -63,6 +64,8 @@ DESIGN = _studies(
 HELD_OUT = _studies(
     ("cifar-resnet", "categorical", lambda: photos("cifar10", 64), 400,
      resnet, Loop("AdamW", 1e-3, 0.01, 48, 25, cosine=True)),
+    ("cifar-resnet-further", "categorical", lambda: photos("cifar10", 64), 300,
+     resnet, Loop("AdamW", 5e-3, 0.01, 48, 25, cosine=True)),
     ("sayings-lora", "categorical", lambda: sayings("computers", "politics", "science"), 300,
      lambda: LoraClassifier(3, layers=6), Loop("AdamW", 3e-3, 0.01, 60, 16, cosine=True)),
     ("cifar-scratch", "categorical", lambda: photos("cifar10", 32), 1500,
