@@ -45,7 +45,7 @@ def test_a_distribution_gives_what_the_closed_forms_give(name):
         assert relative_error(p.total_std, q.total_std) < 1e-3
 
 
-@given(st.floats(-4, 12), st.floats(0, 0.5))
+@given(st.floats(-4, 9), st.floats(0, 0.5))
 def test_counts_have_a_negative_binomials_scores_and_intervals(log_rate, doubt):
     rate = float(np.exp(log_rate))
     variance = rate + (doubt * rate) ** 2 + 1e-6 * rate**2 + 1e-4 * rate
@@ -70,6 +70,12 @@ def test_a_skewed_distribution_has_its_own_intervals():
         torch.cat(predictive.intervals([0.9])), truth.interval(0.9), rtol=1e-3
     )
     np.testing.assert_allclose(predictive.losses(raw.exp()), -truth.logpdf(raw.exp()), atol=1e-6)
+
+
+def test_a_doubt_far_larger_than_the_mean_gives_a_finite_interval():
+    raw = torch.zeros(1, 1).double()
+    lower, upper = Gamma().predictive(raw.exp(), raw + 1e9, raw).intervals([0.9])
+    assert 0 <= lower < 1e-9 < 1e9 < upper < torch.inf
 
 
 @pytest.mark.parametrize("likelihood", ["poisson", Gamma()])

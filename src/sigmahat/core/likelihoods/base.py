@@ -141,9 +141,22 @@ class Likelihood:
         raw = outputs.double()
         excess = (std.double().square() - self.noise_variance(raw)).clamp_min(0).sqrt()
         slopes = self._slopes(raw)
-        shift = (slopes / slopes.square().sum(1, keepdim=True) * excess[:, None]).flatten(1)
-        support = self.distribution(raw[:1]).support
-        return Tabulated(mean, std, support, lambda s: self._mixture(raw[s], shift[s].nan_to_num()))
+        shift = (slopes / slopes.square().sum(1, keepdim=True) * excess[:, None]).nan_to_num()
+        shift, support = self._within(raw, shift, 2 * excess), self.distribution(raw[:1]).support
+        return Tabulated(mean, std, support, lambda rows: self._mixture(raw[rows], shift[rows]))
+
+    def _within(self, outputs: Tensor, shift: Tensor, reach: Tensor) -> Tensor:
+        """The `shift` [n, outputs for each, D], shortened so that a steep link moves no mean
+        further than `reach`. It grows from far below, as a long one could overflow."""
+        mean, trial = self.mean(outputs), shift / (2 * shift.abs().amax(1, True)).clamp_min(1)
+        for _ in range(200):
+            longer = (1.25 * trial).clamp(-shift.abs(), shift.abs())
+            ends = (self.mean(outputs + side * longer.flatten(1)) for side in (-1, 1))
+            fits = torch.stack([(end - mean).abs() <= reach for end in ends]).all(0)
+            if (longer := longer.where(fits[:, None], trial)).equal(trial):
+                break
+            trial = longer
+        return trial.flatten(1)
 
     def _slopes(self, outputs: Tensor) -> Tensor:
         """Of each target's mean by its own outputs: [n, outputs for each, D]."""

@@ -38,7 +38,9 @@ def outcomes(
     else:
         onto = transform_to(support)
         centre = onto.inv(mean)
-        grid = centre + std / onto.log_abs_det_jacobian(centre, mean).exp() * steps
+        tangent = std / onto.log_abs_det_jacobian(centre, mean).exp()
+        secant = (onto.inv(mean + std) - centre).abs().nan_to_num(math.inf)  # lest exp overflow
+        grid = centre + tangent.minimum(secant) * steps
         edges, values = onto(grid[::2]), onto(grid[1::2])
         log_widths = onto.log_abs_det_jacobian(grid[1::2], values) + grid[::2].diff(dim=0).log()
     logs = (log_density(values) + log_widths).nan_to_num(-math.inf, -math.inf)
