@@ -44,6 +44,15 @@ def test_a_saved_table_ensemble_gives_what_it_gave_at_another_level():
         torch.testing.assert_close(getattr(p, field), torch.from_numpy(values))
 
 
+def test_saved_kronecker_curvature_gives_what_it_gave():
+    expected = dict(np.load(STORED / "4/kronecker/expected.npz"))
+    delta = sh.load(STORED / "4/kronecker", _model("4"))
+    assert delta.curvature == "kronecker"
+    p = delta.predict(expected.pop("inputs"))
+    for field, values in expected.items():
+        torch.testing.assert_close(getattr(p, field), torch.from_numpy(values))
+
+
 def test_an_earlier_calibration_has_only_its_own_level():
     calibrated = sh.load(STORED / "3/calibrated", _model("3"))
     assert calibrated.at(calibrated.calibration.level).calibration == calibrated.calibration

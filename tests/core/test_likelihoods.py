@@ -93,9 +93,10 @@ def test_every_method_calibrates_within_what_the_target_can_be(likelihood, tmp_p
         assert 0.86 < scores["conformal_coverage"] < 0.97
         assert scores["coverage"] > 0.91
     calibrated.save(tmp_path)
+    type("Gamma", (Like,), {"__module__": "elsewhere"})  # a namesake is not taken for it
     assert sh.load(tmp_path, make).predict(test[0]).upper.equal(p.upper)
     if likelihood != "poisson":
-        monkeypatch.delitem(base._subclasses, "Gamma")
+        monkeypatch.setattr(base, "_subclasses", {})
         with pytest.raises(ValueError, match="Define or import that class"):
             sh.load(tmp_path, make)
 

@@ -33,7 +33,7 @@ def true_float32(with_cudnn: bool) -> Iterator[None]:
             _set_matmul_precision("highest", restore)
         if onednn:
             _set_each(_ONEDNN, "ieee", restore)
-        if cudnn:
+        if cudnn or (with_cudnn and _rounds(_CUDNN)):  # a general setting may have hidden its own
             _forbid_tf32_in_cudnn(restore)
         yield
 

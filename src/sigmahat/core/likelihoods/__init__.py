@@ -40,7 +40,7 @@ def make_likelihood(
     if isinstance(name, type) and issubclass(name, Likelihood):
         raise TypeError(f"Pass an instance, as in likelihood={name.__name__}(), not the class.")
     if "attributes" in saved:
-        return Likelihood.users_own(name, saved["attributes"])
+        return Likelihood.users_own(name, **saved)
     if "positions" in saved:
         return PerPosition(make_likelihood(name), **saved["positions"])
     require_choice("likelihood", name, LIKELIHOODS)

@@ -14,7 +14,7 @@ from sigmahat.core.likelihoods.predictive import Density, Predictive, Tabulated
 
 LEAST_PROBABILITY = 1e-150  # the product of two is still a float64
 
-_subclasses: dict[str, type["Likelihood"]] = {}
+_subclasses: dict[tuple[str, str], type["Likelihood"]] = {}
 
 
 class Likelihood:
@@ -27,7 +27,7 @@ class Likelihood:
     classifies: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
-        _subclasses[cls.__name__] = cls
+        _subclasses[cls.__module__, cls.__name__] = cls
         if "name" not in vars(cls):
             cls.name = cls.__name__
 
@@ -204,7 +204,8 @@ class Likelihood:
     def settings(self) -> dict[str, Any]:
         """The arguments of `make_likelihood` that rebuild this one."""
         try:
-            return {"name": type(self).__name__, "attributes": json.loads(json.dumps(vars(self)))}
+            kind, attributes = type(self), json.loads(json.dumps(vars(self)))
+            return {"name": kind.__name__, "module": kind.__module__, "attributes": attributes}
         except TypeError as error:
             raise TypeError(
                 f"{self.name} can't be saved: {error}. Keep only numbers, text and lists of them "
@@ -215,14 +216,16 @@ class Likelihood:
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in vars(self).items())})"
 
     @staticmethod
-    def users_own(name: str, attributes: dict[str, Any]) -> "Likelihood":
-        """Code is never saved, so the class must have been defined."""
-        if name not in _subclasses:
+    def users_own(name: str, module: str, attributes: dict[str, Any]) -> "Likelihood":
+        """Code is never saved, so the class must have been defined. It may have moved."""
+        namesakes = [kind for (_, own), kind in _subclasses.items() if own == name]
+        kinds = [kind for kind in namesakes if kind.__module__ == module] or namesakes
+        if len(kinds) != 1:
             raise ValueError(
-                f"This predictor has your own likelihood {name}. Define or import that class "
-                "before loading it."
+                f"This predictor has your own likelihood {name}, from {module}. Define or import "
+                "that class before loading it, and no other of that name."
             )
-        likelihood = object.__new__(_subclasses[name])
+        likelihood = object.__new__(kinds[0])
         vars(likelihood).update(attributes)
         return likelihood
 
