@@ -27,14 +27,15 @@ def true_float32(with_cudnn: bool) -> Iterator[None]:
     with own_turn(), ExitStack() as restore:
         products = not _chosen and (_rounds(_PRODUCTS) or _matmul_precision() != "highest")
         onednn, cudnn = _rounds(_ONEDNN), with_cudnn and _rounds(_CUDNN)
-        if products or onednn or cudnn:
-            _set_each(_GENERAL, "none", restore)
-        if products:
-            _set_matmul_precision("highest", restore)
-        if onednn:
-            _set_each(_ONEDNN, "ieee", restore)
-        if cudnn or (with_cudnn and _rounds(_CUDNN)):  # a general setting may have hidden its own
-            _forbid_tf32_in_cudnn(restore)
+        with ExitStack() as briefly:  # to read each kernel's own setting, and not what it inherits
+            if products or onednn or cudnn:
+                _set_each(_GENERAL, "none", restore if cudnn else briefly)
+            if products:
+                _set_matmul_precision("highest", restore)
+            if onednn:
+                _set_each(_ONEDNN, "ieee", restore)
+            if cudnn:
+                _forbid_tf32_in_cudnn(restore)
         yield
 
 
