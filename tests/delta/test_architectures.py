@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import sigmahat as sh
-from sigmahat.core.examples import probe_of
+from sigmahat.core.inputs import probe_of
 from sigmahat.delta.derivatives import Derivatives
 
 SETTINGS = {"likelihood": "categorical", "l2": 0.05, "rank": 10_000}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from sigmahat.core.conversion import Padded
-from sigmahat.core.examples import Inputs, row_count
+from sigmahat.core.inputs import Inputs, row_count
 from sigmahat.core.modes import attention_as_trained
 
 

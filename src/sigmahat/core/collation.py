@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sigmahat.core.conversion import as_tensors
-from sigmahat.core.examples import tensors_in
+from sigmahat.core.inputs import tensors_in
 from sigmahat.core.random_state import all_seeded
 
 

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from sigmahat.core.calls import call, shaped_call, whole_call
 from sigmahat.core.choices import VARIANCE_HEADS
-from sigmahat.core.examples import Batches, Examples, Inputs, probe_of
+from sigmahat.core.examples import Batches, Examples
+from sigmahat.core.inputs import Inputs, probe_of
 from sigmahat.core.likelihoods import Heteroscedastic, Likelihood, Poisson
 from sigmahat.core.modes import evaluating
 from sigmahat.core.network import duplicate, outputs_for

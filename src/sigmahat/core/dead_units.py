@@ -15,7 +15,7 @@ from torch.fx.passes.shape_prop import ShapeProp
 from torch.nn import functional
 
 from sigmahat.core.calls import is_scripted
-from sigmahat.core.examples import Inputs, row_count, take_rows
+from sigmahat.core.inputs import Inputs, row_count, take_rows
 from sigmahat.core.layouts import use_channels_last
 from sigmahat.core.modes import evaluating
 from sigmahat.core.network import duplicate, held_by, placed

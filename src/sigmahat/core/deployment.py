@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from sigmahat.core.calls import predictions_in, whole_call
-from sigmahat.core.examples import Inputs, map_inputs, tensors_in
+from sigmahat.core.inputs import Inputs, map_inputs, tensors_in
 from sigmahat.core.likelihoods import Likelihood, PerPosition
 from sigmahat.core.network import duplicate
 from sigmahat.core.placement import placed

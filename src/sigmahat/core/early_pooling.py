@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from sigmahat.core.calls import is_scripted
 from sigmahat.core.deferred import Deferring, Unfollowable
-from sigmahat.core.examples import Inputs
+from sigmahat.core.inputs import Inputs
 from sigmahat.core.modes import differentiating
 from sigmahat.core.network import call, duplicate
 from sigmahat.core.trials import behave_alike, verdict

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from sigmahat.core.examples import Batches, Examples, Inputs, probe_of
+from sigmahat.core.examples import Batches, Examples
 from sigmahat.core.frozen import Cut, Rest
+from sigmahat.core.inputs import Inputs, probe_of
 from sigmahat.core.network import EVALUATION_BATCH
 
 

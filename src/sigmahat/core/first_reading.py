@@ -7,16 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from sigmahat.core.examples import (
-    Batches,
-    Examples,
-    Inputs,
-    bytes_in,
-    joined,
-    row_count,
-    row_shape,
-    take_rows,
-)
+from sigmahat.core.examples import Batches, Examples
+from sigmahat.core.inputs import Inputs, bytes_in, joined, row_count, row_shape, take_rows
 from sigmahat.core.loaders import EMPTY, OrderedLoader
 from sigmahat.core.pairs import checked_pair, inputs_and_targets
 from sigmahat.core.progress import progress_bar

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sigmahat.core.examples import Inputs, map_inputs, row_count, take_rows
+from sigmahat.core.inputs import Inputs, map_inputs, row_count, take_rows
 from sigmahat.core.network import call, duplicate, trainable
 from sigmahat.core.random_state import all_seeded
 from sigmahat.core.torch_internals import tree_leaves, tree_map_only, writes_to

@@ -4,7 +4,7 @@ rejects that layout, and `flatten` copies it, so that a write to the result is l
 import torch
 from torch import nn
 
-from sigmahat.core.examples import Inputs
+from sigmahat.core.inputs import Inputs
 from sigmahat.core.modes import evaluating
 from sigmahat.core.network import duplicate
 from sigmahat.core.trials import behave_alike, verdict

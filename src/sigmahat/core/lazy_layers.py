@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from sigmahat.core.examples import Inputs, probe_of
+from sigmahat.core.inputs import Inputs, probe_of
 from sigmahat.core.modes import evaluating
 from sigmahat.core.network import call, duplicate, lazy_names, placed
 

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from sigmahat.core.collation import RowsOutOfPlaceError, WatchedCollation, are_same
 from sigmahat.core.conversion import as_tensors
-from sigmahat.core.examples import (
+from sigmahat.core.inputs import (
     DIFFERENT_SHAPES,
     PIECE_BYTES,
     Inputs,

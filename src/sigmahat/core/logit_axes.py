@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from sigmahat.core.examples import Inputs, map_inputs, take_rows, tensors_in
+from sigmahat.core.inputs import Inputs, map_inputs, take_rows, tensors_in
 from sigmahat.core.likelihoods import Categorical, Likelihood, PerPosition
 from sigmahat.core.network import shaped_outputs
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from sigmahat.core.allocator import reuse_freed_memory
 from sigmahat.core.calls import call, is_scripted, shaped_call
 from sigmahat.core.devices import moved, with_float64
-from sigmahat.core.examples import Inputs, bytes_in, row_count, spans, take_rows
+from sigmahat.core.inputs import Inputs, bytes_in, row_count, spans, take_rows
 from sigmahat.core.modes import evaluating, exact_arithmetic
 from sigmahat.core.placement import placed
 from sigmahat.core.states import as_array, described, settled_state

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from sigmahat.core.conversion import as_tensor, as_tensors
-from sigmahat.core.examples import Inputs, row_count, tensors_in
+from sigmahat.core.inputs import Inputs, row_count, tensors_in
 
 TARGET_KEYS = ("labels", "label")
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from sigmahat.core.calls import call
-from sigmahat.core.examples import Inputs, map_inputs, probe_of, take_rows, tensors_in
+from sigmahat.core.inputs import Inputs, map_inputs, probe_of, take_rows, tensors_in
 from sigmahat.core.modes import evaluating
 from sigmahat.core.random_state import all_seeded
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from sigmahat.core import storage
 from sigmahat.core.deployment import Deployed
-from sigmahat.core.examples import Inputs, padded, probe_of
+from sigmahat.core.inputs import Inputs, padded, probe_of
 from sigmahat.core.likelihoods import Likelihood, PerPosition
 from sigmahat.core.likelihoods.predictive import Predictive
 from sigmahat.core.network import shaped_outputs

@@ -6,10 +6,10 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from sigmahat.core.conversion import as_tensors
-from sigmahat.core.examples import (
+from sigmahat.core.examples import Batches, Examples
+from sigmahat.core.first_reading import loaded
+from sigmahat.core.inputs import (
     PIECE_BYTES,
-    Batches,
-    Examples,
     Inputs,
     bytes_in,
     joined,
@@ -17,7 +17,6 @@ from sigmahat.core.examples import (
     merged,
     row_count,
 )
-from sigmahat.core.first_reading import loaded
 from sigmahat.core.loaders import EMPTY, OrderedLoader, is_loadable, training_loader
 from sigmahat.core.pairs import TARGET_KEYS, check_rows, checked_pair
 from sigmahat.core.progress import progress_bar

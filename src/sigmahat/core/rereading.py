@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from sigmahat.core.examples import Inputs, bytes_in, row_count, spans, take_rows, tensors_in
+from sigmahat.core.inputs import Inputs, bytes_in, row_count, spans, take_rows, tensors_in
 from sigmahat.core.states import as_array
 
 _KEPT_BYTES, _MOST_ROWS = 2**27, 2**13

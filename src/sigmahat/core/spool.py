@@ -11,7 +11,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from sigmahat.core.examples import Inputs, bytes_in, map_inputs, take_rows
+from sigmahat.core.inputs import Inputs, bytes_in, map_inputs, take_rows
 from sigmahat.core.storage import naming_a_full_disk
 
 Wanted = Sequence[tuple[int, Tensor]]

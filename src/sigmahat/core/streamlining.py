@@ -4,7 +4,7 @@ from torch import nn
 
 from sigmahat.core.dead_units import shrink
 from sigmahat.core.early_pooling import pooling_early
-from sigmahat.core.examples import Inputs, probe_of, row_count
+from sigmahat.core.inputs import Inputs, probe_of, row_count
 from sigmahat.core.layouts import gains_from_channels_last, with_channels_last
 from sigmahat.core.modes import evaluating
 from sigmahat.core.network import duplicate

@@ -11,17 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sigmahat.core.examples import (
-    PIECE_BYTES,
-    Batches,
-    Examples,
-    Inputs,
-    both_weights,
-    joined,
-    merged,
-    row_count,
-    spread_over,
-)
+from sigmahat.core.examples import Batches, Examples, both_weights
+from sigmahat.core.inputs import PIECE_BYTES, Inputs, joined, merged, row_count, spread_over
 from sigmahat.core.spool import Wanted
 
 _LEAST_BATCHES = 16  # for rows from all over the data

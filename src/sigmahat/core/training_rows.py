@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from sigmahat.core.examples import Batches, Examples, Inputs, spans, tensors_in
+from sigmahat.core.examples import Batches, Examples
+from sigmahat.core.inputs import Inputs, spans, tensors_in
 from sigmahat.core.pairs import TARGET_KEYS
 from sigmahat.core.reading import as_batches, input_batches
 from sigmahat.core.storage import Array, Stored

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from sigmahat.core.examples import Inputs, map_inputs, tensors_in
+from sigmahat.core.inputs import Inputs, map_inputs, tensors_in
 from sigmahat.core.modes import differentiating
 from sigmahat.core.network import call, gradient_of, placed, trainable
 from sigmahat.core.random_state import all_seeded, random_state

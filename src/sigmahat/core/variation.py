@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sigmahat.core.deployment import Moments
-from sigmahat.core.examples import Inputs, padded
+from sigmahat.core.inputs import Inputs, padded
 from sigmahat.core.likelihoods import Likelihood
 
 Function = Callable[..., Tensor]

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from sigmahat.core.examples import Inputs
+from sigmahat.core.inputs import Inputs
 from sigmahat.core.likelihoods import Likelihood
 from sigmahat.core.storage import Stored
 from sigmahat.delta.derivatives import Derivatives, Pullback

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from sigmahat.core import storage
 from sigmahat.core.choices import require_choice
 from sigmahat.core.conventions import check_trained
-from sigmahat.core.examples import Inputs, joined, row_count
+from sigmahat.core.inputs import Inputs, joined, row_count
 from sigmahat.core.likelihoods import (
     Likelihood,
     Normal,

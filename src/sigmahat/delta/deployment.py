@@ -18,7 +18,7 @@ from sigmahat.core.deployment import (
     root_of,
     shaped_like,
 )
-from sigmahat.core.examples import (
+from sigmahat.core.inputs import (
     Inputs,
     joined,
     map_inputs,

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sigmahat.core.calls import is_scripted
-from sigmahat.core.examples import (
+from sigmahat.core.inputs import (
     Inputs,
     bytes_in,
     map_inputs,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sigmahat.core.examples import Inputs, spread_over, spread_rows
+from sigmahat.core.inputs import Inputs, spread_over, spread_rows
 from sigmahat.core.objective import Objective, with_penalty
 from sigmahat.core.quick_products import quick_products
 from sigmahat.delta import held_out

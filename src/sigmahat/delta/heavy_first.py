@@ -8,7 +8,7 @@ import math
 
 import torch
 
-from sigmahat.core.examples import spans
+from sigmahat.core.inputs import spans
 from sigmahat.delta.band_products import BandProducts
 from sigmahat.delta.budget import MatrixBudget
 from sigmahat.delta.eigensolver import TOLERANCE

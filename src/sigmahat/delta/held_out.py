@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from sigmahat.core.examples import Inputs
+from sigmahat.core.inputs import Inputs
 from sigmahat.core.loss import BatchLoss, evaluated
 from sigmahat.core.noise import noise_factors
 from sigmahat.core.targets import weights_of

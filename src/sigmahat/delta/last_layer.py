@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from sigmahat.core.calls import is_scripted
 from sigmahat.core.deployment import are_close, raw_outputs
-from sigmahat.core.examples import Inputs, tensors_in
+from sigmahat.core.inputs import Inputs, tensors_in
 from sigmahat.core.likelihoods import Likelihood
 from sigmahat.core.network import trainable
 from sigmahat.core.turns import own_turn

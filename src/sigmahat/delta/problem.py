@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from sigmahat.core.examples import Batches, probe_of
+from sigmahat.core.examples import Batches
 from sigmahat.core.features import resumed
+from sigmahat.core.inputs import probe_of
 from sigmahat.core.likelihoods import Gaussian, Likelihood
 from sigmahat.core.loss import BatchLoss, mean_squared_errors
 from sigmahat.delta.derivatives import Derivatives, Pullback

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sigmahat.core.examples import spans
+from sigmahat.core.inputs import spans
 
 
 def large_zeros(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:

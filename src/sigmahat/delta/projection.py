@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sigmahat.core.examples import Inputs
+from sigmahat.core.inputs import Inputs
 from sigmahat.delta.covariance import Covariance, Projected
 from sigmahat.delta.curvature import Gauge
 from sigmahat.delta.derivatives import Derivatives, Pullback

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sigmahat.core.choices import require_choice
-from sigmahat.core.examples import Inputs, row_count, spans, take_rows
+from sigmahat.core.inputs import Inputs, row_count, spans, take_rows
 from sigmahat.core.likelihoods import Likelihood, PerPosition, unit_rows
 from sigmahat.core.network import shaped_outputs
 from sigmahat.core.probabilities import LARGEST_STD, saturated_std

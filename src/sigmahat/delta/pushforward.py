@@ -10,7 +10,7 @@ from functools import reduce
 import torch
 from torch import Tensor, nn
 
-from sigmahat.core.examples import Inputs, spans
+from sigmahat.core.inputs import Inputs, spans
 from sigmahat.core.modes import twice_differentiable
 from sigmahat.core.network import call, trainable
 from sigmahat.delta.derivatives import Derivatives, differentiable

@@ -12,7 +12,7 @@ from functools import cached_property, partial, reduce
 import torch
 from torch import Tensor
 
-from sigmahat.core.examples import spans
+from sigmahat.core.inputs import spans
 from sigmahat.delta.products import large_zeros
 
 _TILE_FLOATS = 2**20  # scratch of this size stays in a CPU's cache

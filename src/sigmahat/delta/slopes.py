@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from sigmahat.core.examples import spans
+from sigmahat.core.inputs import spans
 from sigmahat.core.variation import Function
 
 _NOT_SMOOTH = (

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from sigmahat.core.choices import require_choice
 from sigmahat.core.dead_units import Shrunk, shrink
-from sigmahat.core.examples import Inputs, probe_of, tensors_in
+from sigmahat.core.inputs import Inputs, probe_of, tensors_in
 from sigmahat.core.layouts import use_channels_last
 from sigmahat.core.network import outputs_for, trainable
 from sigmahat.core.placement import require_batch_axis

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sigmahat.core.examples import spans
+from sigmahat.core.inputs import spans
 from sigmahat.delta.products import large_zeros
 
 EXAMPLES_AT_ONCE = 512  # enough for a product to run at full speed

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sigmahat.core.deployment import Moments, mean_of, raw_outputs, shaped_like
-from sigmahat.core.examples import Inputs, padded
+from sigmahat.core.inputs import Inputs, padded
 from sigmahat.core.likelihoods import Likelihood, PerPosition
 from sigmahat.core.modes import differentiable_rnns, differentiating
 from sigmahat.core.network import outputs_for, shaped_outputs

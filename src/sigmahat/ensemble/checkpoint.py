@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from sigmahat.core import storage
-from sigmahat.core.examples import Batches, map_inputs, tensors_in
+from sigmahat.core.examples import Batches
+from sigmahat.core.inputs import map_inputs, tensors_in
 from sigmahat.core.random_state import all_seeded
 from sigmahat.ensemble.steps import Group
 

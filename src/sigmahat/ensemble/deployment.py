@@ -14,7 +14,7 @@ from sigmahat.core.deployment import (
     noise_of,
     raw_outputs,
 )
-from sigmahat.core.examples import Inputs
+from sigmahat.core.inputs import Inputs
 from sigmahat.core.probabilities import LARGEST_STD
 
 if TYPE_CHECKING:

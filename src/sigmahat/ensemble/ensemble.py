@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from sigmahat.core import storage
 from sigmahat.core.conventions import check_outputs, check_trained
-from sigmahat.core.examples import Batches, Inputs, spread_rows
+from sigmahat.core.examples import Batches
+from sigmahat.core.inputs import Inputs, spread_rows
 from sigmahat.core.likelihoods import Gaussian, Likelihood, Normal, make_likelihood
 from sigmahat.core.logit_axes import suited
 from sigmahat.core.modes import differentiating, exact_arithmetic

@@ -14,7 +14,8 @@ from torch import nn
 from sigmahat.core.choices import require_choice
 from sigmahat.core.conventions import check_outputs
 from sigmahat.core.devices import default_device, moved, with_float64
-from sigmahat.core.examples import Batches, Examples, probe_of
+from sigmahat.core.examples import Batches, Examples
+from sigmahat.core.inputs import probe_of
 from sigmahat.core.lazy_layers import shaped_by
 from sigmahat.core.likelihoods import Heteroscedastic, Likelihood
 from sigmahat.core.network import fingerprint, outputs_for, placed

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sigmahat.core.examples import Examples, Inputs, map_inputs, tensors_in
+from sigmahat.core.examples import Examples
+from sigmahat.core.inputs import Inputs, map_inputs, tensors_in
 from sigmahat.core.likelihoods import Likelihood, normal_nll
 
 FGSM_SHARE = 0.01  # of each feature's training range

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from sigmahat.core.dead_units import shrink
 from sigmahat.core.devices import gist
 from sigmahat.core.early_pooling import pooling_early
-from sigmahat.core.examples import Examples, probe_of, spans, spread_rows
+from sigmahat.core.examples import Examples
+from sigmahat.core.inputs import probe_of, spans, spread_rows
 from sigmahat.core.layouts import use_channels_last
 from sigmahat.core.network import call, tensors_of, trainable
 from sigmahat.ensemble import replay, stack_sizes, stacks

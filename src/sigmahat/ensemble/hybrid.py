@@ -16,7 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from sigmahat.core.conventions import trained_here
-from sigmahat.core.examples import Examples, Inputs
+from sigmahat.core.examples import Examples
+from sigmahat.core.inputs import Inputs
 from sigmahat.core.likelihoods import Gaussian, Likelihood, Normal
 from sigmahat.core.prediction import Prediction, Predictor
 from sigmahat.core.probabilities import LARGEST_STD, label_noise

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from sigmahat.core.examples import Batches, Inputs
+from sigmahat.core.examples import Batches
+from sigmahat.core.inputs import Inputs
 from sigmahat.core.likelihoods import Gaussian, Normal
 from sigmahat.core.noise import noise_factors
 from sigmahat.core.prediction import Prediction

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from sigmahat.core.examples import (
+from sigmahat.core.frozen import FEATURE_BYTES, Cut, Rest
+from sigmahat.core.frozen_parts import are_close
+from sigmahat.core.inputs import (
     Inputs,
     map_inputs,
     probe_of,
@@ -20,8 +22,6 @@ from sigmahat.core.examples import (
     take_rows,
     tensors_in,
 )
-from sigmahat.core.frozen import FEATURE_BYTES, Cut, Rest
-from sigmahat.core.frozen_parts import are_close
 from sigmahat.core.modes import differentiating, evaluating, exact_arithmetic
 from sigmahat.core.network import EVALUATION_BATCH, duplicate, outputs_for, placed
 from sigmahat.core.placement import require_batch_axis

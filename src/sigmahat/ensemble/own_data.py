@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
-from sigmahat.core.examples import Batches, Examples, map_inputs, row_count
+from sigmahat.core.examples import Batches, Examples
+from sigmahat.core.inputs import map_inputs, row_count
 from sigmahat.core.loaders import EMPTY, OrderedLoader, is_loadable, training_loader
 from sigmahat.core.pairs import TARGET_KEYS
 from sigmahat.core.placement import placed

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from sigmahat.core.examples import Inputs, row_count, take_rows
+from sigmahat.core.inputs import Inputs, row_count, take_rows
 from sigmahat.ensemble.stacks import Stacker, state_of
 
 # On a CPU, stacking pays while a step is mostly overhead and the stack stays in the cache.

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from sigmahat.core.calls import is_scripted
 from sigmahat.core.convolutions import stacked_conv2d
 from sigmahat.core.early_pooling import EarlyPooling, pooling_early
-from sigmahat.core.examples import Inputs, map_inputs, probe_of, row_count, take_rows
+from sigmahat.core.inputs import Inputs, map_inputs, probe_of, row_count, take_rows
 from sigmahat.core.network import call, duplicate, gradient_of, tensors_of, trainable
 from sigmahat.core.random_state import all_seeded, random_state
 from sigmahat.core.torch_internals import children_of, own_buffers, own_weights

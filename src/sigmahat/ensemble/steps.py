@@ -12,7 +12,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from sigmahat.core.examples import Batches, Examples, Inputs, spans
+from sigmahat.core.examples import Batches, Examples
+from sigmahat.core.inputs import Inputs, spans
 from sigmahat.core.likelihoods import Likelihood
 from sigmahat.core.random_state import all_seeded, seeded
 from sigmahat.ensemble import replay

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from sigmahat.core.examples import Examples, Inputs
+from sigmahat.core.examples import Examples
+from sigmahat.core.inputs import Inputs
 from sigmahat.core.likelihoods import Likelihood, Normal
 from sigmahat.core.prediction import Prediction
 

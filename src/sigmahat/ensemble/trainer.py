@@ -10,7 +10,7 @@ import lightning
 import torch
 from torch import Tensor
 
-from sigmahat.core.examples import spans
+from sigmahat.core.inputs import spans
 from sigmahat.core.progress import progress_bar
 from sigmahat.core.quick_products import quick_products
 from sigmahat.core.torch_internals import load_compiler

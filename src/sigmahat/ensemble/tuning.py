@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sigmahat.core.examples import Examples, spans, tensors_in
+from sigmahat.core.examples import Examples
+from sigmahat.core.inputs import spans, tensors_in
 from sigmahat.core.likelihoods import Heteroscedastic, Likelihood, Normal, normal_nll
 from sigmahat.core.modes import differentiating
 from sigmahat.core.prediction import Prediction, by_position

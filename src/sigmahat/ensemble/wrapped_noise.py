@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from torch import nn
 
-from sigmahat.core.examples import Batches, Inputs
+from sigmahat.core.examples import Batches
+from sigmahat.core.inputs import Inputs
 from sigmahat.core.likelihoods import Heteroscedastic, Normal
 from sigmahat.core.noise import noise_factors
 from sigmahat.core.prediction import Prediction

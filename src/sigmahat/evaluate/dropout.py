@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from sigmahat.core.calls import is_scripted
-from sigmahat.core.examples import Inputs
+from sigmahat.core.inputs import Inputs
 from sigmahat.core.network import duplicate, outputs_for
 from sigmahat.core.prediction import Prediction, Predictor
 from sigmahat.core.random_state import seeded

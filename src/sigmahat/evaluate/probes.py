@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from sigmahat.core.examples import Examples, spread_rows, tensors_in
+from sigmahat.core.examples import Examples
+from sigmahat.core.inputs import spread_rows, tensors_in
 from sigmahat.core.prediction import Prediction
 from sigmahat.evaluate.shifts import shifted
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sigmahat.core.deployment import Moments, label_variance, mean_of
-from sigmahat.core.examples import Inputs
+from sigmahat.core.inputs import Inputs
 from sigmahat.core.likelihoods import Likelihood
 from sigmahat.core.variation import Function, Variation
 

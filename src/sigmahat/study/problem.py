@@ -12,7 +12,8 @@ from torch import nn
 
 from sigmahat.core import storage
 from sigmahat.core.devices import CPU, moved
-from sigmahat.core.examples import Examples, joined
+from sigmahat.core.examples import Examples
+from sigmahat.core.inputs import joined
 from sigmahat.core.likelihoods import Likelihood, make_likelihood
 from sigmahat.core.network import lazy_names
 from sigmahat.core.prediction import Prediction

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sigmahat.core.examples import Examples, spans
+from sigmahat.core.examples import Examples
+from sigmahat.core.inputs import spans
 from sigmahat.core.likelihoods import Likelihood, make_likelihood
 from sigmahat.core.modes import differentiating
 from sigmahat.core.prediction import Prediction, Predictor

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from sigmahat.core.deployment import Moments
-from sigmahat.core.examples import Inputs
+from sigmahat.core.inputs import Inputs
 from sigmahat.core.variation import Function, Variation, sketched
 from sigmahat.tabular.embedding import Embedding
 from sigmahat.tabular.networks import Networks

@@ -230,31 +230,6 @@ class Likelihood:
         return likelihood
 
 
-class BuiltIn(Likelihood):
-    """With closed forms, and no distribution to derive them from."""
-
-    def fisher_diagonal_roots(self, outputs: Tensor) -> Tensor:
-        """[n, width], for a loss that has no mixed second derivatives on average."""
-        raise NotImplementedError
-
-    def fisher_sum(self, outputs: Tensor, factors: Tensor) -> Tensor:
-        return self.fisher_diagonal_roots(outputs) * factors
-
-    def whitened_residuals(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        roots = self.fisher_diagonal_roots(outputs)
-        return (self.nll_gradient(outputs, targets) / roots).where(roots != 0, 0)
-
-    def targets_for(self, targets: Tensor, mean: Tensor) -> Tensor:
-        return self.checked_targets(targets, mean.shape[1])
-
-    @property
-    def needs_outputs(self) -> bool:
-        return False
-
-    def settings(self) -> dict[str, Any]:
-        return {"name": self.name}
-
-
 def unit_rows(outputs: Tensor, columns: Tensor) -> Tensor:
     """The derivative of the raw outputs in `columns` by all of them."""
     return functional.one_hot(columns, outputs.shape[1]).to(outputs)

@@ -6,13 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sigmahat.core.likelihoods.base import (
-    LEAST_PROBABILITY,
-    BuiltIn,
-    as_columns,
-    refuse_targets,
-    unit_rows,
-)
+from sigmahat.core.likelihoods.base import LEAST_PROBABILITY, as_columns, refuse_targets, unit_rows
+from sigmahat.core.likelihoods.built_in import BuiltIn
 
 IGNORED = -100  # as torch's cross-entropy has it
 

@@ -4,13 +4,8 @@ import torch
 from torch import Tensor
 from torch.distributions import NegativeBinomial, constraints
 
-from sigmahat.core.likelihoods.base import (
-    LEAST_PROBABILITY,
-    BuiltIn,
-    as_columns,
-    refuse_targets,
-    unit_rows,
-)
+from sigmahat.core.likelihoods.base import LEAST_PROBABILITY, as_columns, refuse_targets, unit_rows
+from sigmahat.core.likelihoods.built_in import BuiltIn
 from sigmahat.core.likelihoods.predictive import Density, Predictive, Tabulated
 
 _AS_POISSON = 1e8  # a negative binomial's size, past which its density would lose digits

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from sigmahat.core.choices import VARIANCE_HEADS
-from sigmahat.core.likelihoods.base import BuiltIn, as_columns, unit_rows
+from sigmahat.core.likelihoods.base import as_columns, unit_rows
+from sigmahat.core.likelihoods.built_in import BuiltIn
 from sigmahat.core.likelihoods.predictive import NormalPredictive, Predictive
 from sigmahat.core.variance_heads import HEADS
 

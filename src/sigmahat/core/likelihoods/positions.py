@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sigmahat.core.likelihoods.base import BuiltIn, Likelihood, unit_rows
+from sigmahat.core.likelihoods.base import Likelihood, unit_rows
+from sigmahat.core.likelihoods.built_in import BuiltIn
 
 
 @dataclass(frozen=True)

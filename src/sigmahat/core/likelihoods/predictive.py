@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sigmahat.core.examples import spans
+from sigmahat.core.inputs import spans
 from sigmahat.core.likelihoods.outcomes import Outcomes, limits, outcomes
 
 Density = Callable[[Tensor], Tensor]

@@ -10,7 +10,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor, nn
 
-from sigmahat.core.examples import Inputs, map_inputs, row_count
+from sigmahat.core.inputs import Inputs, map_inputs, row_count
 from sigmahat.core.modes import twice_differentiable
 from sigmahat.core.network import call, trainable
 from sigmahat.delta.derivatives import Derivatives

@@ -7,7 +7,7 @@ entries do. Rows are therefore drawn in rounds, each as large as all before it, 
 import torch
 from torch import Tensor
 
-from sigmahat.core.examples import spread_over
+from sigmahat.core.inputs import spread_over
 from sigmahat.core.objective import Objective
 from sigmahat.core.quick_products import quick_products
 from sigmahat.delta.estimators import REFIT

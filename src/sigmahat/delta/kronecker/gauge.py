@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from sigmahat.core.examples import Inputs
+from sigmahat.core.inputs import Inputs
 from sigmahat.delta.curvature import Gauge
 from sigmahat.delta.derivatives import Derivatives, Pullback
 from sigmahat.delta.kronecker.basis import Bases

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sigmahat.core.examples import spans
+from sigmahat.core.inputs import spans
 from sigmahat.core.loss import BatchLoss
 from sigmahat.core.progress import progress_bar
 from sigmahat.delta.kronecker.axes import Moments

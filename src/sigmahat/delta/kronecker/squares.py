@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sigmahat.core.examples import spans
+from sigmahat.core.inputs import spans
 
 _TILE_FLOATS, _GPU_TILE_FLOATS = 2**18, 2**25
 _TOUCHING = 8  # what an elementwise step costs, in a product's multiply-adds

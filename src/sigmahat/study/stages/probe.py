@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from sigmahat.core import storage
-from sigmahat.core.examples import Examples, row_count, spread_rows
+from sigmahat.core.examples import Examples
+from sigmahat.core.inputs import row_count, spread_rows
 from sigmahat.core.prediction import Prediction, Predictor
 from sigmahat.evaluate import metrics
 from sigmahat.evaluate.probes import extremes, scores_under_shifts
