@@ -272,7 +272,8 @@ def test_mlflow_takes_arrays_of_any_type(on_arrays, tmp_path, load_model):
 
 
 def test_the_folder_carries_our_code_and_requires_what_that_imports(folder):
-    archive, seen, others = zipfile.ZipFile(folder / LIBRARY), ["sigmahat.serving.pyfunc"], set()
+    archive, others = zipfile.ZipFile(folder / LIBRARY), set()
+    seen = ["sigmahat.serving.pyfunc", "sigmahat.data.tables.workbooks"]  # the latter on first use
     assert not any("/study/" in name or "/report/" in name for name in archive.namelist())
     files = {re.sub(r"(/__init__)?\.py$", "", n).replace("/", "."): n for n in archive.namelist()}
     for module in seen:
