@@ -94,7 +94,8 @@ class Tabulated(Predictive):
 
     def possible(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         if self.support.is_discrete:  # one that holds no whole number gets the nearest
-            lower, upper, nearest = lower.ceil(), upper.floor(), self.mean.round().to(lower)
+            lower, upper = lower.ceil() + 0.0, upper.floor()  # without a negative zero
+            nearest = self.mean.round().to(lower)
             lower, upper = (end.where(lower <= upper, nearest) for end in (lower, upper))
         ends = limits(self.support, lower)
         return lower.clamp(*ends), upper.clamp(*ends)
