@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from sigmahat.core.devices import CPU
 from sigmahat.core.examples import Batches, Examples
 from sigmahat.core.inputs import Inputs, bytes_in, joined, row_count, row_shape, take_rows
 from sigmahat.core.loaders import EMPTY, OrderedLoader
@@ -16,7 +17,6 @@ from sigmahat.core.random_state import all_seeded, random_state
 from sigmahat.core.spool import Spool, Wanted
 from sigmahat.core.streams import Source, Stream
 
-_CPU = torch.device("cpu")
 _ENOUGH_ROWS, _MOST_DRAWS = 2**15, 8  # of augmented data, whose draws come in pairs
 
 
@@ -27,8 +27,8 @@ class _Reading:
         self.shapes, self.target_shapes, self.count = set[str](), set[torch.Size](), 0
         with progress_bar("Reading", draws * len(loader.plan) or None, "batches") as bar:
             for draw in range(draws):
-                with all_seeded(draw, _CPU):
-                    before = random_state(_CPU)
+                with all_seeded(draw, CPU):
+                    before = random_state(CPU)
                     for batch in (
                         loader.read(loader.plan, draw) if draw else loader.read_in_place(True)
                     ):
@@ -37,7 +37,7 @@ class _Reading:
                             self.spool = None  # it can be read again instead
                         self._add(pair)
                         bar.update()
-                    self.was_random = random_state(_CPU) != before
+                    self.was_random = random_state(CPU) != before
 
     def _add(self, pair: tuple[Inputs, Tensor]) -> None:
         self.sizes.append(rows := row_count(pair))

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from sigmahat.core.collation import RowsOutOfPlaceError, WatchedCollation, are_same
 from sigmahat.core.conversion import as_tensors
+from sigmahat.core.devices import CPU
 from sigmahat.core.inputs import (
     DIFFERENT_SHAPES,
     PIECE_BYTES,
@@ -25,7 +26,6 @@ from sigmahat.core.samplers import Sampling, sampling_of, slot_of
 from sigmahat.core.torch_internals import NO_WORKERS_YET
 
 EMPTY = "The data are empty. Give at least one example."
-_CPU = torch.device("cpu")
 _SAMPLE = 32  # rows that are read twice, to notice augmentation
 _MOST_ROWS = 1024
 
@@ -86,11 +86,11 @@ class OrderedLoader:
             return False
         chosen = [keys[row] for row in spread_over(len(keys), _SAMPLE if self.keys else 4).tolist()]
         plan = [[key] for key in chosen] if self.keys else chosen
-        with all_seeded(0, _CPU):
-            before = random_state(_CPU)
+        with all_seeded(0, CPU):
+            before = random_state(CPU)
             first, second = (tuple(self.read(plan, num_workers=0, timeout=0)) for _ in range(2))
             steady = all(map(are_same, tensors_in(first), tensors_in(second)))
-            return not steady or random_state(_CPU) != before
+            return not steady or random_state(CPU) != before
 
 
 def is_loadable(data: Any) -> bool:
@@ -101,7 +101,7 @@ def is_loadable(data: Any) -> bool:
 
 
 def training_loader(datamodule: Any) -> DataLoader[Any]:
-    with all_seeded(0, _CPU):  # a random split must be the same when a fit is resumed or extended
+    with all_seeded(0, CPU):  # a random split must be the same when a fit is resumed or extended
         datamodule.prepare_data()
         datamodule.setup("fit")
         loader = datamodule.train_dataloader()
@@ -118,7 +118,7 @@ def _plain_loader(dataset: Any) -> DataLoader[Any]:
         return DataLoader(dataset, _SAMPLE, collate_fn=_collate)
     if not len(dataset):
         raise ValueError(EMPTY)
-    with all_seeded(0, _CPU):
+    with all_seeded(0, CPU):
         size = PIECE_BYTES // 4 // bytes_in(as_tensors(_collate([dataset[0]])))
     return DataLoader(dataset, min(max(1, size), _MOST_ROWS), collate_fn=_collate)
 

@@ -12,8 +12,13 @@ from sigmahat.core.inputs import Inputs, row_count, tensors_in
 TARGET_KEYS = ("labels", "label")
 
 
+def target_key(data: Any) -> str | None:
+    """Where a dict has its targets, if it is one."""
+    return next((key for key in TARGET_KEYS if isinstance(data, Mapping) and key in data), None)
+
+
 def inputs_and_targets(data: Any) -> tuple[Any, Any]:
-    if isinstance(data, Mapping) and (key := next((k for k in TARGET_KEYS if k in data), None)):
+    if key := target_key(data):
         return {name: data[name] for name in data if name != key}, data[key]
     if not isinstance(data, tuple | list) or len(data) < 2:
         raise TypeError(

@@ -24,7 +24,7 @@ from sigmahat.core.inputs import (
     tensors_in,
 )
 from sigmahat.core.modes import differentiable_rnns
-from sigmahat.core.network import call, duplicate, placed, tensors_of, trainable
+from sigmahat.core.network import call, duplicate, placed, shaped_outputs, tensors_of, trainable
 from sigmahat.delta.rows import Dense, Rows, in_row_order
 from sigmahat.delta.tape import Tape, UnsupportedError, Use
 
@@ -153,6 +153,15 @@ class Derivatives:
     def probe_rows(self) -> Rows:
         """Along one random direction."""
         return self.at(self.probe)[1](self._probe_directions)
+
+    def outputs_like(self, inputs: Inputs) -> Tensor:
+        """Some raw outputs that are as wide as those for `inputs`."""
+        given, probed = ([each.shape[1:] for each in tensors_in(e)] for e in (inputs, self.probe))
+        return (
+            self.probe_outputs
+            if given == probed
+            else shaped_outputs(self.module, inputs).reshape(2, -1)
+        )
 
     def at(self, inputs: Inputs) -> tuple[Tensor, Pullback]:
         """Raw outputs [n, width] in float64, and their pullback."""

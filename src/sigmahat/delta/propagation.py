@@ -9,7 +9,6 @@ from torch import Tensor
 from sigmahat.core.choices import require_choice
 from sigmahat.core.inputs import Inputs, row_count, spans, take_rows
 from sigmahat.core.likelihoods import Likelihood, PerPosition, unit_rows
-from sigmahat.core.network import shaped_outputs
 from sigmahat.core.probabilities import LARGEST_STD, saturated_std
 from sigmahat.core.progress import progress_bar
 from sigmahat.core.quick_products import quick_products
@@ -45,7 +44,7 @@ class Quantity:
     ) -> "Quantity":
         """The mean, or the raw outputs. Up to `most_rows` columns get a Jacobian row each."""
         require_choice("scale", scale, ("probability", "logit"))
-        width = family.mean(shaped_outputs(derivatives.module, inputs).reshape(2, -1)).shape[1]
+        width = family.mean(derivatives.outputs_like(inputs)).shape[1]
         columns = (
             torch.arange(width) if outputs is None else torch.as_tensor(outputs).flatten().cpu()
         )

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from sigmahat.core.devices import CPU
 from sigmahat.core.frozen import FEATURE_BYTES, Cut, Rest
 from sigmahat.core.frozen_parts import are_close
 from sigmahat.core.inputs import (
@@ -35,7 +36,6 @@ from sigmahat.ensemble.members import Member
 from sigmahat.ensemble.plain_layers import plain_outputs
 from sigmahat.ensemble.same_architecture import alike, is_comparable
 
-_CPU = torch.device("cpu")
 _MANY_ROWS = 16  # for fewer, the quick products take longer to set up than they save
 _CACHED_FLOATS, _MOST_ROWS = 2**18, 4096
 
@@ -132,7 +132,7 @@ def output_blocks(
     """Raw outputs [some members, n, width] in turn, in float64."""
     with own_turn():
         is_exact = not cpu_may_round()  # setting the flags would take longer than these products
-        with _products(_CPU, row_count(inputs)):
+        with _products(CPU, row_count(inputs)):
             plain = plain_outputs(networks, inputs) if is_exact else None
     done, width = 0, None
     for block in _blocks(networks, inputs) if plain is None else [plain]:

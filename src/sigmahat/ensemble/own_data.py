@@ -9,16 +9,15 @@ from torch import Tensor, nn
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
+from sigmahat.core.devices import CPU
 from sigmahat.core.examples import Batches, Examples
 from sigmahat.core.inputs import map_inputs, row_count
 from sigmahat.core.loaders import EMPTY, OrderedLoader, is_loadable, training_loader
-from sigmahat.core.pairs import TARGET_KEYS
+from sigmahat.core.pairs import target_key
 from sigmahat.core.placement import placed
 from sigmahat.core.reading import as_batches
 from sigmahat.core.torch_internals import NO_WORKERS_YET
 from sigmahat.ensemble.own_samplers import repeating_samplers, sampler_like
-
-_CPU = torch.device("cpu")
 
 
 class OwnData:
@@ -46,7 +45,7 @@ class OwnData:
         self.examples: Batches = as_batches(data, room)
         """For the checks and the noise. No member trains on these, if there is a Dataset."""
         self._is_flat = self._dataset is None and _has_flat_rows(data)
-        self._key = next((k for k in TARGET_KEYS if isinstance(data, Mapping) and k in data), None)
+        self._key = target_key(data)
 
     def dataset(self, rows: Tensor, network: nn.Module) -> Dataset[Any]:
         """Arrays get the precision of `network`, and otherwise stay as they were given."""
@@ -55,7 +54,7 @@ class OwnData:
             return self._dataset if whole else Subset(self._dataset, rows.tolist())
         own, dtype = self.examples.drawn(rows), next(network.parameters()).dtype
         inputs = map_inputs(Tensor.cpu, placed(own.inputs, network))
-        targets = own.targets.to(_CPU, dtype if own.targets.is_floating_point() else None)
+        targets = own.targets.to(CPU, dtype if own.targets.is_floating_point() else None)
         if self._key:
             return _NestedTensors(inputs | {self._key: targets})
         parts = (*inputs, targets) if self._is_flat else (inputs, targets)
@@ -80,12 +79,13 @@ class OwnData:
         vars(loader).update(NO_WORKERS_YET, generator=None)
         return loader
 
-    def resampled_datamodule(self, loader: DataLoader[Any]) -> Any:
-        """It is not set up again, since a random split would then differ by member."""
-        module = copy.copy(self.datamodule)
-        vars(module).update(dict.fromkeys(("prepare_data", "setup", "teardown"), _do_nothing))
-        vars(module)["train_dataloader"] = lambda: loader
-        return module
+
+def with_loader(datamodule: Any, loader: DataLoader[Any]) -> Any:
+    """A copy that trains on `loader`. It is not set up again, since a random split would differ."""
+    module = copy.copy(datamodule)
+    vars(module).update(dict.fromkeys(("prepare_data", "setup", "teardown"), _do_nothing))
+    vars(module)["train_dataloader"] = lambda: loader
+    return module
 
 
 class _NestedTensors(Dataset[Any]):

@@ -18,6 +18,7 @@ from sigmahat.ensemble.lightning_runs import (
     without_banners,
 )
 from sigmahat.ensemble.own_callback import our_callback
+from sigmahat.ensemble.own_data import with_loader
 from sigmahat.ensemble.own_progress import Progress
 from sigmahat.ensemble.own_training import OwnTraining
 from sigmahat.ensemble.recipe import MEMBER, TRAINER_LIMITS, Recipe, require_count
@@ -54,7 +55,7 @@ class LightningTraining(OwnTraining):
     def _fit(self, network: Any, rows: Tensor, progress: Progress) -> nn.Module:
         batches = self._loader(rows)
         if self.data.datamodule is not None:
-            batches = self.data.resampled_datamodule(batches)
+            batches = with_loader(self.data.datamodule, batches)
         ours = our_callback(self._lightning.Callback, progress)
         with without_banners(self._lightning), flags_kept(self.device), ours.saved_file() as file:
             trainer, member = self._trainer(ours), progress.member

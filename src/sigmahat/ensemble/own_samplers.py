@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils import data as torch_data
 
+from sigmahat.core.samplers import slot_of
+
 _TORCHS_OWN = (
     torch_data.SequentialSampler,
     torch_data.RandomSampler,
@@ -48,7 +50,7 @@ def repeating_samplers(loader: Any, keys: Sequence[Any]) -> dict[str, Any]:
         rows = _Repeating(loader.sampler, Counter(keys), of_batches=False)
         batches = torch_data.BatchSampler(rows, loader.batch_size, loader.drop_last)
         return {"sampler": rows, "batch_sampler": batches}
-    slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    slot = slot_of(loader)
     return {slot: _Repeating(getattr(loader, slot), Counter(keys), of_batches=True)}
 
 

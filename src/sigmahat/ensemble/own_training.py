@@ -148,11 +148,10 @@ class LoopTraining(OwnTraining):
                 "model", "dataset", **dict.fromkeys(further)
             )
         except TypeError:
+            why = " The rows have weights, from you or from your sampler." if further else ""
             raise TypeError(
                 f"train must be a function of ({', '.join(['model', 'dataset', *further])}) that "
-                "trains the model. Fix any further arguments with functools.partial."
-                + " The rows have weights, from you or from your sampler."
-                * len(further)
+                f"trains the model. Fix any further arguments with functools.partial.{why}"
             ) from None
 
     def require_heard(self, listener: CostListener | None) -> None:

@@ -18,7 +18,7 @@ from sigmahat.core.likelihoods import Heteroscedastic, Likelihood, Normal, norma
 from sigmahat.core.modes import differentiating
 from sigmahat.core.prediction import Prediction, by_position
 from sigmahat.core.targets import weights_of
-from sigmahat.core.weighting import Weighting, numbered
+from sigmahat.core.weighting import numbered
 from sigmahat.ensemble.fitting import Factory, Setup, recipe_from
 from sigmahat.ensemble.members import Member
 from sigmahat.ensemble.mixture import mixture
@@ -117,11 +117,10 @@ def choose_l2(
     recipe: Recipe,
     seed: int,
     device: torch.device | str | None,
-    weighting: Weighting | None = None,
 ) -> float:
     """The λ that cross-validates best for one network. The recipe's own λ is ignored."""
     member = Member(seed, "delta", 0, resample=False, shared_init=False)
-    setup = Setup.open(make_model, examples, likelihood, member, device, weighting)
+    setup = Setup.open(make_model, examples, likelihood, member, device)
     return choose_recipe(setup, recipe, 1, seed).l2
 
 

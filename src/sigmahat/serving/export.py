@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from sigmahat.core.devices import CPU
 from sigmahat.core.prediction import Prediction
 from sigmahat.core.random_state import all_seeded
 from sigmahat.core.storage import PREDICTOR_FILE, Array, scratch_for
@@ -24,8 +25,6 @@ from sigmahat.serving import folder as layout
 from sigmahat.serving.columns import named_columns
 from sigmahat.serving.exported import Exported, restored, without_backbone
 from sigmahat.serving.mlflow_files import write_mlflow_files
-
-_CPU = torch.device("cpu")
 
 
 def export(
@@ -94,7 +93,7 @@ def _write_model(
         predictor = restored(folder, make, (folder / layout.NETWORK).exists())
         Exported(predictor, encoder, model).prediction(sample)
 
-    with all_seeded(0, _CPU):
+    with all_seeded(0, CPU):
         original = Original(*locate(model["source"]), use, watched)
     model["source"], user_code = original.copy_to(folder / layout.CODE)
     return {"model": model, "user_code": user_code}
@@ -115,7 +114,7 @@ def _output(exported: Exported, p: Prediction) -> pd.DataFrame:
 
 
 def _seeded_prediction(exported: Exported, sample: Array) -> Prediction:
-    with all_seeded(0, _CPU):  # a model may draw random numbers even in evaluation mode
+    with all_seeded(0, CPU):  # a model may draw random numbers even in evaluation mode
         return exported.prediction(sample)
 
 

@@ -1,6 +1,5 @@
 """What a study hands the library when its networks train by the user's own code."""
 
-import copy
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
@@ -12,7 +11,7 @@ from torch.utils.data import DataLoader
 from sigmahat.data.functions import call_function
 from sigmahat.data.user_modules import load_function
 from sigmahat.ensemble.fitting import lightning_package
-from sigmahat.ensemble.own_data import OwnData
+from sigmahat.ensemble.own_data import OwnData, with_loader
 from sigmahat.ensemble.recipe import Recipe
 from sigmahat.study.problem import LearningProblem
 from sigmahat.study.tracking.logged import file_logger
@@ -61,7 +60,4 @@ def training_data(problem: LearningProblem) -> tuple[Any, dict[str, Any]]:
         weights["class_weight"] = {int(name): weight for name, weight in by_class.items()}
     if returned.datamodule is None:
         return loader, weights
-    module = copy.copy(returned.datamodule)  # which is set up, and must not split its rows anew
-    vars(module).update(dict.fromkeys(("prepare_data", "setup"), lambda *_, **__: None))
-    vars(module)["train_dataloader"] = lambda: loader
-    return module, weights
+    return with_loader(returned.datamodule, loader), weights
