@@ -33,14 +33,19 @@ def with_penalty(mean_nll: float, gradient: Tensor, weights: Tensor, l2: float) 
 
 
 def measure_objective(
-    module: nn.Module, examples: Batches, likelihood: Likelihood, l2: float, rows: Tensor
+    module: nn.Module,
+    examples: Batches,
+    likelihood: Likelihood,
+    l2: float,
+    rows: Tensor,
+    batch_size: int = EVALUATION_BATCH,
 ) -> Objective:
     """The objective on `rows` of the examples, where a row may appear many times."""
     weights = list(trainable(module).values())
     distinct, counts = rows.unique(return_counts=True)
     mean_nll, gradient = 0.0, torch.zeros_like(_flat(weights))
     with differentiating(), evaluating(module), differentiable_rnns(module):
-        for span, batch in examples.batches(EVALUATION_BATCH, distinct):
+        for span, batch in examples.batches(batch_size, distinct):
             losses = BatchLoss(likelihood, call(module, placed(batch.inputs, module)), batch).each
             loss = losses @ counts[span].to(losses) / len(rows)
             gradient += gradient_of(loss, weights)

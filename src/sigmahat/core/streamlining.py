@@ -10,6 +10,7 @@ from sigmahat.core.modes import evaluating
 from sigmahat.core.network import duplicate
 
 _WORTH_TRACING = 10**8  # rows × weights, below which a pass is quicker than tracing the graph
+_PACE_OF_GPU = 1000  # times a core's, roughly
 _ROWS_PER_TRACE = 256  # looking at every weight costs about as much as a hundred rows do
 _WORTH_POOLING_EARLY = 8  # rows
 
@@ -19,7 +20,8 @@ def streamlined(module: nn.Module, inputs: Inputs) -> nn.Module:
     if (rows := row_count(inputs)) < _WORTH_POOLING_EARLY:
         return module
     probe, weights = probe_of(inputs), sum(weight.numel() for weight in module.parameters())
-    is_long = rows * weights >= _WORTH_TRACING
+    pace = 1 if next(module.parameters()).is_cpu else _PACE_OF_GPU
+    is_long = rows * weights >= _WORTH_TRACING * pace
     with evaluating(module):
         if is_long and rows >= _ROWS_PER_TRACE and (shrunk := shrink(module, probe)):
             return pooling_early(shrunk.module, probe)

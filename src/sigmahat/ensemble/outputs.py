@@ -9,8 +9,8 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
+from sigmahat.core.batch_sizes import rows_at_once
 from sigmahat.core.devices import CPU
 from sigmahat.core.frozen import FEATURE_BYTES, Cut, Rest
 from sigmahat.core.frozen_parts import are_close
@@ -24,12 +24,11 @@ from sigmahat.core.inputs import (
     tensors_in,
 )
 from sigmahat.core.modes import differentiating, evaluating, exact_arithmetic
-from sigmahat.core.network import EVALUATION_BATCH, duplicate, outputs_for, placed
+from sigmahat.core.network import duplicate, outputs_for, placed
 from sigmahat.core.placement import require_batch_axis
 from sigmahat.core.precision import cpu_may_round
 from sigmahat.core.quick_products import quick_products
 from sigmahat.core.streamlining import streamlined
-from sigmahat.core.torch_internals import tree_leaves
 from sigmahat.core.turns import own_turn
 from sigmahat.ensemble import stack_sizes, stacks
 from sigmahat.ensemble.members import Member
@@ -37,17 +36,6 @@ from sigmahat.ensemble.plain_layers import plain_outputs
 from sigmahat.ensemble.same_architecture import alike, is_comparable
 
 _MANY_ROWS = 16  # for fewer, the quick products take longer to set up than they save
-_CACHED_FLOATS, _MOST_ROWS = 2**18, 4096
-
-
-class _Widest(TorchFunctionMode):
-    size = 1
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        sizes = (each.numel() for each in tree_leaves(result) if isinstance(each, Tensor))
-        self.size = max([self.size, *sizes])
-        return result
 
 
 class _Kind:
@@ -56,10 +44,7 @@ class _Kind:
     def __init__(self, network: nn.Module, inputs: Inputs) -> None:
         require_batch_axis(network, inputs)
         self.case, self._probe = _case(network, inputs), placed(probe_of(inputs), network)
-        with _Widest() as widest:
-            outputs_for(network, map_inputs(torch.clone, self._probe))
-        cached = _CACHED_FLOATS * row_count(self._probe) // widest.size
-        self.rows = min(max(EVALUATION_BATCH, cached), _MOST_ROWS)
+        self.rows = rows_at_once(network, self._probe)
         self.most = stack_sizes.most_members(network) if is_comparable(network) else 1
         self._template: nn.Module | None = None
         self._forward: stacks.Forward | None = None

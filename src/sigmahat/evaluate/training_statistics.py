@@ -3,6 +3,7 @@
 import numpy as np
 from torch import Tensor, nn
 
+from sigmahat.core.batch_sizes import rows_at_once
 from sigmahat.core.examples import Examples
 from sigmahat.core.likelihoods import Gaussian, Likelihood
 from sigmahat.core.network import outputs_for
@@ -23,21 +24,19 @@ def training_statistics(
     """Accuracy, or RMSE in the targets' `units`, on the training and test `sets`. Given λ, also
     the cost and its gradient on the `rows` that the network was trained on."""
     (train, test), score = sets, "accuracy" if likelihood.classifies else "rmse"
-    network = streamlined(network, train.inputs)
-    fitted = outputs_for(network, train.inputs)
+    size, network = rows_at_once(network, train.inputs), streamlined(network, train.inputs)
+    fitted, predicted = (outputs_for(network, part.inputs, size) for part in sets)
     if isinstance(likelihood, Gaussian):  # the network's own noise, as in its training
         errors = train.targets[rows].double() - fitted[rows].double()
         likelihood = Gaussian.from_squared_errors(errors.square().nanmean(0))
     scores = {
         f"train_{score}": _score(likelihood, fitted, train.targets, units),
-        f"test_{score}": _score(likelihood, outputs_for(network, test.inputs), test.targets, units),
+        f"test_{score}": _score(likelihood, predicted, test.targets, units),
     }
     if l2 is None:
         return scores
-    return (
-        scores
-        | measure_objective(network, *prepared(network, train, likelihood), l2, rows)._asdict()
-    )
+    objective = measure_objective(network, *prepared(network, train, likelihood), l2, rows, size)
+    return scores | objective._asdict()
 
 
 def _score(likelihood: Likelihood, outputs: Tensor, targets: Tensor, units: Array) -> float:
