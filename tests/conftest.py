@@ -10,6 +10,8 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)  # the models are tiny, and spinning threads crawl on a busy machine
 os.environ.pop("MLFLOW_TRACKING_URI", None)  # tests never write to a real server
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+if not torch.cuda.device_count():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
 
 @pytest.fixture(autouse=True)

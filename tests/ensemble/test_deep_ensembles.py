@@ -199,7 +199,7 @@ def test_members_never_see_each_others_rows():
         return Wired(lambda m, x: m.body(x - x.mean(0)), body=mlp())
 
     x = torch.randn(20, 4)
-    assert stacks.fastest_stacker([mlp(), mlp()], x) is stacks.layerwise
+    assert stacks.fastest_stacker([mlp(), mlp()], x).func is stacks.layerwise
     assert stacks.fastest_stacker([centring(), centring()], x) is stacks.mapped
 
 

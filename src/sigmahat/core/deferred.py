@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from sigmahat.core.convolutions import Pair, bias_by_image, stacked_conv2d
+from sigmahat.core.fused_convolution import fused_conv2d
 from sigmahat.core.torch_internals import (
     ignoring_subclasses,
     is_view,
@@ -45,14 +46,22 @@ class _Convolution:
     def shape(self, pooled: bool) -> Pair:
         return _geometry(_shape(self.input), self.weight.shape, *self._settings[:3], pooled)[0]
 
-    def corner(self, sides: Pair, pooled: bool) -> Tensor:
+    def corner(self, sides: Pair, pooled: bool, rectified: bool) -> Tensor:
         """The top left of the result, with at least these sides."""
         self.runs.append(pooled)
-        weight, pieces = self.weight, 1
         shape, needed = _geometry(
-            _shape(self.input), weight.shape, *self._settings[:3], pooled, sides
+            _shape(self.input), self.weight.shape, *self._settings[:3], pooled, sides
         )
         images = _corner(self.input, needed)
+        if self._function is fused_conv2d:
+            return fused_conv2d(images, self.weight, self._bias, *self._settings, pooled, rectified)
+        result = self._with_bias(images, shape, pooled)
+        if not rectified:
+            return result
+        return result.relu() if is_view(result) else result.relu_()
+
+    def _with_bias(self, images: Tensor, shape: Pair, pooled: bool) -> Tensor:
+        weight, pieces = self.weight, 1
         if weight.ndim == 4:
             weight = weight.to(memory_format=torch.channels_last)
             images = images.contiguous(memory_format=torch.channels_last)
@@ -101,10 +110,7 @@ class _Block(NamedTuple):
 
     def corner(self, sides: Pair) -> Tensor:
         with torch.set_grad_enabled(self.differentiated):
-            result = self.convolution.corner(sides, self.pooled)
-            if not self.rectified:
-                return result
-            return result.relu() if is_view(result) else result.relu_()
+            return self.convolution.corner(sides, self.pooled, self.rectified)
 
 
 def _both(setting: Pair | int) -> Pair:
@@ -226,7 +232,7 @@ class Deferring(TorchFunctionMode):
             used = (each for each in tree_leaves((args, kwargs)) if isinstance(each, _Deferred))
             if any(each.block.differentiated for each in used):
                 raise Unfollowable
-        if func in (torch.conv2d, stacked_conv2d) and args:
+        if func in (torch.conv2d, stacked_conv2d, fused_conv2d) and args:
             convolution = _Convolution(func, *args, **kwargs)
             if convolution.is_plain:
                 self.runs.append(convolution.runs)

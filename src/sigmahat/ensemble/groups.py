@@ -19,6 +19,8 @@ from sigmahat.ensemble.dense_stack import DenseStack
 from sigmahat.ensemble.members import Member
 from sigmahat.ensemble.steps import MOMENTS, Group, Task
 
+WORTH_COMPILING = 100_000  # steps of all members together, which save what Triton's compiler takes
+
 
 class StackError(Exception):
     """A stack failed on its device, though its members might train in stacks of `smaller`."""
@@ -141,7 +143,10 @@ def form_groups(
         size = 1 if any(spec.kind is nn.Dropout for spec in specs) else most
         return [DenseStack(members[s], networks[s], task, specs) for s in spans(len(members), size)]
     trial = spread_rows(task.examples.inputs, task.batch_size)
-    if min(most, largest) > 1 and (stacker := stacks.fastest_stacker(networks, trial)):
+    gains = len(members) > 1 or task.recorder  # even a stack of one can be recorded
+    is_long = len(members) * task.recipe.steps >= WORTH_COMPILING
+    stacks_pay = gains and min(most, largest) > 1
+    if stacks_pay and (stacker := stacks.fastest_stacker(networks, trial, may_compile=is_long)):
         size = min(largest, stack_sizes.stack_size(networks[0], stacker, trial))
         return [Stacked(members[s], networks[s], task, stacker) for s in spans(len(members), size)]
     return [Solo(member, network, task) for member, network in zip(members, networks, strict=True)]

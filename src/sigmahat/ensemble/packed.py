@@ -37,7 +37,7 @@ class PackedTraining(Training):
         from sigmahat.ensemble.trainer import train
 
         task = Task(self.setup.examples, self.setup.likelihood, self.recipe)
-        largest = len(members)
+        largest = max(2, len(members))  # one stands for no stacks at all
         while True:
             built = (moved(member.build(self.setup.make_model), task.device) for member in members)
             networks = list(map(_in_training_mode, built))

@@ -1,6 +1,7 @@
 """Several networks of one architecture as one function, with their weights stacked, so that each
 layer is one batched product. The members' batches lie end to end."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from sigmahat.core.calls import is_scripted
 from sigmahat.core.convolutions import stacked_conv2d
 from sigmahat.core.early_pooling import EarlyPooling, pooling_early
+from sigmahat.core.fused_convolution import can_fuse, fused_conv2d
 from sigmahat.core.inputs import Inputs, map_inputs, probe_of, row_count, take_rows
 from sigmahat.core.network import call, duplicate, gradient_of, tensors_of, trainable
 from sigmahat.core.random_state import all_seeded, random_state
@@ -57,7 +59,9 @@ def mapped(network: nn.Module) -> Forward:
     return forward
 
 
-def layerwise(network: nn.Module, early_pooling: bool = False) -> Forward:
+def layerwise(
+    network: nn.Module, early_pooling: bool = False, conv2d: Callable[..., Tensor] = stacked_conv2d
+) -> Forward:
     """By swapping the products of a module whose weights all belong to dense layers and plain
     convolutions. vmap's bookkeeping is half of a small network's step, and it turns convolutions
     into grouped ones."""
@@ -72,7 +76,7 @@ def layerwise(network: nn.Module, early_pooling: bool = False) -> Forward:
             raise ValueError("This is a part of the batch, whose rows could be any member's.")
         if isinstance(layer, nn.Conv2d):
             settings = layer.stride, layer.padding, layer.dilation, 1
-            return stacked_conv2d(inputs, weight, bias, *settings)
+            return conv2d(inputs, weight, bias, *settings)
         rows = inputs.reshape(len(weight), -1, weight.shape[2])
         result = rows.bmm(weight.mT) if bias is None else bias[:, None].baddbmm(rows, weight.mT)
         return result.view(*inputs.shape[:-1], -1)
@@ -105,22 +109,35 @@ def _is_swappable(layer: nn.Module) -> bool:
     return type(layer) is nn.Linear
 
 
-def fastest_stacker(networks: Sequence[nn.Module], batch: Inputs) -> Stacker | None:
+def fastest_stacker(
+    networks: Sequence[nn.Module], batch: Inputs, may_compile: bool = False
+) -> Stacker | None:
     """The fastest way of stacking that proves right on `batch`, if any does."""
-    first, layers = networks[0], list(networks[0].modules())
+    first, layers, pair = networks[0], list(networks[0].modules()), [*networks, *networks][:2]
     # vmap honours padding_idx for the first member only, which a trial batch might not show.
     padded = any(getattr(layer, "padding_idx", None) is not None for layer in layers)
     expected = repr(first), numbers_in(first)
     differ = any((repr(each), numbers_in(each)) != expected for each in networks[1:])
     # vmap refuses control flow and random draws, which must be a member's own.
-    if padded or differ or is_scripted(first) or not _is_right(mapped, networks[:2], batch):
+    if padded or differ or is_scripted(first) or not _is_right(mapped, pair, batch):
         return None
     owners = (layer for layer in layers if list(layer.parameters(recurse=False)))
     if not all(map(_is_swappable, owners)) or list(first.buffers()):
         return mapped
     pools = pooling_early(first, probe_of(batch)) is not first
-    swapped: Stacker = partial(layerwise, early_pooling=True) if pools else layerwise
-    return swapped if _is_right(swapped, networks[:2], batch) else mapped
+    swapped = partial(layerwise, early_pooling=pools)
+    if not _is_right(swapped, pair, batch):
+        return mapped
+    filters = [layer.weight for layer in layers if isinstance(layer, nn.Conv2d)]
+    if may_compile and filters and all(map(can_fuse, filters)):
+        if _is_right(fused := partial(swapped, conv2d=fused_conv2d), pair, batch):
+            return fused
+        warnings.warn(
+            "Training goes on more slowly, without Triton's kernels, which failed their trial. "
+            "Triton needs a C compiler and Python's headers.",
+            stacklevel=2,
+        )
+    return swapped
 
 
 def _is_right(stacker: Stacker, pair: Sequence[nn.Module], batch: Inputs) -> bool:
