@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from sigmahat.core.calls import predictions_in, whole_call
+from sigmahat.core.closeness import are_close
 from sigmahat.core.inputs import Inputs, map_inputs, tensors_in
 from sigmahat.core.likelihoods import Likelihood, PerPosition
 from sigmahat.core.network import duplicate
 from sigmahat.core.placement import placed
 
-_TOLERANCE = 0.01  # of the largest value; a GPU may have multiplied with ten bits
+_TOLERANCE = 0.01  # a GPU may have multiplied with ten bits
 
 
 class Moments(nn.Module):
@@ -41,16 +42,11 @@ class Deployed(nn.Module):
     def require_same(self, sample: Inputs, mean: Tensor, std: Tensor) -> None:
         with torch.no_grad():
             found = self(placed(sample, self))
-        if not all(map(are_close, found, (mean, std))):
+        if not all(are_close(*pair, _TOLERANCE) for pair in zip(found, (mean, std), strict=True)):
             raise ValueError(
                 "As a module, this predictor would give other values than predict() does. Its "
                 "model must give the same outputs for the same inputs, whatever their batch."
             )
-
-
-def are_close(found: Tensor, expected: Tensor, tolerance: float = _TOLERANCE) -> bool:
-    error = (found.cpu() - expected.cpu()).abs().max()
-    return bool(error <= tolerance * expected.abs().max().cpu() + 1e-30)
 
 
 def frozen_copies(networks: Iterable[nn.Module]) -> nn.ModuleList:

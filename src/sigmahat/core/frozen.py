@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from sigmahat.core.calls import is_scripted, shaped_call
-from sigmahat.core.frozen_parts import are_close, steady_parts, watching
+from sigmahat.core.closeness import are_close
+from sigmahat.core.frozen_parts import steady_parts, watching
 from sigmahat.core.inputs import Inputs, map_inputs, row_count, tensors_in
 from sigmahat.core.modes import evaluating, exact_arithmetic
 from sigmahat.core.network import EVALUATION_BATCH, call, duplicate, placed, tensors_of

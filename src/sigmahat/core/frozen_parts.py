@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sigmahat.core.closeness import are_close
 from sigmahat.core.inputs import Inputs, map_inputs, row_count, take_rows
 from sigmahat.core.network import call, duplicate, trainable
 from sigmahat.core.random_state import all_seeded
@@ -66,12 +67,6 @@ def steady_parts(module: nn.Module, probe: Inputs) -> dict[str, Any]:
 
 def is_within(name: str, part: str) -> bool:
     return not part or f"{name}.".startswith(f"{part}.")
-
-
-def are_close(values: Tensor, expected: Tensor) -> bool:
-    if values.shape != expected.shape:
-        return False
-    return bool(values.double().dist(expected.double()) <= 1e-4 * expected.double().norm())
 
 
 def _results(

@@ -7,9 +7,9 @@ from warnings import catch_warnings
 import torch
 from torch import Tensor, nn
 
+from sigmahat.core.closeness import are_close
 from sigmahat.core.deployment import (
     Moments,
-    are_close,
     in_precision_of,
     label_variance,
     mean_of,
@@ -112,7 +112,7 @@ class ByRows(ByAutograd):
         fresh = partial(in_precision_of, self.network, inputs)
         found = with_slopes(vectorised(self.network, fresh())[1](directions).dense())
         expected = with_slopes(self._one_by_one(fresh(), directions, True))
-        return all(are_close(*pair, 1e-4) for pair in zip(found, expected, strict=True))
+        return all(map(are_close, found, expected))
 
     def _for_rows(self, inputs: Inputs, needs_graph: bool) -> tuple[Tensor, Tensor, Tensor]:
         with differentiable_rnns(self.network):
