@@ -6,20 +6,17 @@ from collections.abc import Sequence
 import pandas as pd
 
 from sigmahat.report.paper import STATISTICS, UCI, Paper
+from sigmahat.serving.formulas import defused
 
 _FIT_QUANTITIES = ("r2", "slope", "intercept", "max_error", "r2_ceiling")
 PHASES = ("initial_s", "predict_train_s", "predict_test_s")
 
 
 def as_csv(frame: pd.DataFrame) -> str:
-    """A spreadsheet would run a file name that starts like a formula, so that gets a ./ first."""
-    if "data" in frame:
-        frame = frame.assign(data=frame.data.str.replace(r"^(?=[-=+@\s])", "./", regex=True))
-    if "column" in frame:  # a table's names and labels, which get an apostrophe as in predictions
-        labels = frame[["column", "value"]].replace(
-            r"^(?=[-=+@\s])(?![-+]?[\d.]+$)", "'", regex=True
-        )
-        frame = frame.assign(**labels)
+    if "data" in frame:  # names of files, which must still lead to them
+        frame = frame.assign(data=defused(frame.data, "./"))
+    if "column" in frame:  # a table's own names and labels
+        frame = frame.assign(column=defused(frame.column), value=defused(frame.value))
     return frame.to_csv(index=False, float_format="%.7g")
 
 

@@ -17,9 +17,9 @@ from xlsxwriter.exceptions import FileCreateError
 
 from sigmahat.core.choices import require_choice
 from sigmahat.core.storage import atomic
+from sigmahat.serving.formulas import defused
 
 SHEET_ROWS, SHEET_COLUMNS, CELL_CHARACTERS = 1_048_576, 16_384, 32_767
-_FORMULA = r"^([=@\t\r]|[-+].*[^\d.,])"
 
 
 def write_table(path: Path, parts: Iterable[pd.DataFrame]) -> None:
@@ -34,14 +34,9 @@ def _text(path: Path, parts: Iterable[pd.DataFrame]) -> None:
     separator = "\t" if path.suffix.lower() == ".tsv" else ","
     with path.open("wb") as file:
         for at, part in enumerate(parts):
-            part = part.apply(_defused).set_axis(_defused(part.columns.to_series()), axis=1)
+            part = part.apply(defused).set_axis(defused(part.columns.to_series()), axis=1)
             options = pyarrow.csv.WriteOptions(include_header=not at, delimiter=separator)
             pyarrow.csv.write_csv(pa.Table.from_pandas(part, preserve_index=False), file, options)
-
-
-def _defused(values: pd.Series) -> pd.Series:
-    """A spreadsheet would run such text as a formula, were it not for an apostrophe."""
-    return values.str.replace(_FORMULA, r"'\1", regex=True) if values.dtype == "str" else values
 
 
 def _workbook(path: Path, parts: Iterable[pd.DataFrame]) -> None:
