@@ -3,7 +3,7 @@
 The few that scikit-learn also has are computed here, as it takes seconds to import.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -17,6 +17,24 @@ from sigmahat.evaluate.calibration import CalibratedPrediction
 LEVEL = 0.95
 BINS = 15
 Curve = tuple[Array, Array]
+
+
+class _Labels(NamedTuple):
+    classes: Tensor
+    shares: Tensor
+    """The predicted and the true probabilities [n, labels, classes]."""
+    known: Tensor
+
+    @classmethod
+    def of(cls, p: Prediction, targets: Tensor, likelihood: Likelihood) -> "_Labels":
+        classes = likelihood.by_class(p.mean.double())
+        shares = label_shares(targets, likelihood, classes.shape[-1])
+        return cls(classes.view_as(shares), shares, likelihood.known(targets))
+
+    def errors(self) -> Tensor:
+        """The share of each example's labels that are wrong, or NaN if it has none."""
+        wrong = self.classes.argmax(-1) != self.shares.argmax(-1)
+        return (wrong & self.known).sum(1).double() / self.known.sum(1)
 
 
 def quality(predictor: Predictor, data: Any) -> dict[str, float]:
@@ -42,13 +60,13 @@ def curves(p: Prediction, targets: Tensor, likelihood: Likelihood) -> dict[str, 
         lower, upper = p.predictive(likelihood).intervals(levels.tolist())
         inside = ((lower <= targets) & (targets <= upper))[:, likelihood.known(targets)]
         return {"calibration": (levels, inside.double().mean(1).numpy())}
-    classes, shares = _classes_and_shares(p, targets, likelihood)
-    confidence, guess = classes.max(-1)
-    right = (guess == shares.argmax(-1)).numpy()
+    classes, shares, known = labels = _Labels.of(p, targets, likelihood)
+    confidence, guess = classes[known].max(-1)
+    right = (guess == shares.argmax(-1)[known]).numpy()
     stated = confidence.flatten().numpy()
     deciles = np.percentile(stated, np.linspace(0, 1, 11) * 100)[1:-1]
     _, stated, accuracy = _by_bin(np.searchsorted(deciles, stated), stated, right)
-    risks = _risks(p, targets, likelihood)
+    risks = _risks(labels.errors(), doubt(p, likelihood))
     kept = np.unique(np.ceil(np.linspace(0.02, 1, 50) * len(risks)).astype(int))
     return {
         "reliability": (stated, accuracy),
@@ -88,18 +106,19 @@ def detection(familiar: Tensor, unfamiliar: Tensor) -> dict[str, float]:
 
 
 def _classification(p: Prediction, targets: Tensor, likelihood: Likelihood) -> dict[str, Any]:
-    mean, known = p.mean.double(), likelihood.known(targets)
-    classes, shares = _classes_and_shares(p, targets, likelihood)
-    labels, errors = shares.argmax(1), _errors(p, targets, likelihood)
+    every = _Labels.of(p, targets, likelihood)
+    known, errors = every.known, every.errors()
+    classes, shares = every.classes[known], every.shares[known]
+    labels = shares.argmax(1)
     losses = likelihood.losses(likelihood.logits(p.mean), likelihood.filled(targets))
     values = {
         "accuracy": (classes.argmax(1) == labels).double().mean(),
-        **_auc(p, targets, likelihood),
+        **_auc(p, every),
         "nll": losses[known].mean(),
         "brier": (classes - shares).square().sum(1).mean(),
         "ece": _calibration_error(classes, labels),
-        "aurc": _risks(p, targets, likelihood).mean(),
-        "entropy": likelihood.entropy(mean).mean(),
+        "aurc": _risks(errors, doubt(p, likelihood)).mean(),
+        "entropy": likelihood.entropy(p.mean.double()).mean(),
     }
     if p.epistemic_std.any():
         values["mutual_information"] = _information(p, likelihood).mean()
@@ -108,13 +127,13 @@ def _classification(p: Prediction, targets: Tensor, likelihood: Likelihood) -> d
     return values
 
 
-def _auc(p: Prediction, targets: Tensor, likelihood: Likelihood) -> dict[str, Any]:
+def _auc(p: Prediction, labels: _Labels) -> dict[str, Any]:
     """The mean over the classes, or the labels, for which there are rows with and without."""
-    shares, found = _shares(p, targets, likelihood), []
+    shares, found = labels.shares, []
     is_own = (
         shares[:, 0] > 0.5 if shares.shape[1:] == (1, p.mean.shape[1]) else shares[..., 1] > 0.5
     )
-    known = likelihood.known(targets).expand_as(is_own)
+    known = labels.known.expand_as(is_own)
     for at in ((is_own & known).any(0) & (~is_own & known).any(0)).nonzero().flatten():
         values, own = p.mean[known[:, at], at], is_own[known[:, at], at]
         found.append(detection(values[~own], values[own])["auroc"])
@@ -135,30 +154,11 @@ def _by_bin(bins: Array, confidence: Array, right: Array) -> tuple[Array, Array,
     return counts / len(bins), stated, accuracy
 
 
-def _shares(p: Prediction, targets: Tensor, likelihood: Likelihood) -> Tensor:
-    return label_shares(targets, likelihood, likelihood.by_class(p.mean[:1]).shape[-1])
-
-
-def _classes_and_shares(
-    p: Prediction, targets: Tensor, likelihood: Likelihood
-) -> tuple[Tensor, Tensor]:
-    """The predicted and the true probabilities [labels, classes] of the labels that are known."""
-    known, shares = likelihood.known(targets), _shares(p, targets, likelihood)
-    return likelihood.by_class(p.mean.double()).view_as(shares)[known], shares[known]
-
-
-def _errors(p: Prediction, targets: Tensor, likelihood: Likelihood) -> Tensor:
-    """The share of each example's labels that are wrong, or NaN if it has none."""
-    known, labels = likelihood.known(targets), _shares(p, targets, likelihood).argmax(-1)
-    wrong = likelihood.by_class(p.mean).argmax(-1).view_as(known) != labels
-    return (wrong & known).sum(1).double() / known.sum(1)
-
-
-def _risks(p: Prediction, targets: Tensor, likelihood: Likelihood) -> Array:
+def _risks(errors: Tensor, doubts: Tensor) -> Array:
     """The error rate among the 1, 2, … n least doubted examples."""
-    ranked = _errors(p, targets, likelihood)[doubt(p, likelihood).argsort(stable=True)]
-    errors = ranked[~ranked.isnan()].numpy()
-    return errors.cumsum() / np.arange(1, len(errors) + 1)
+    ranked = errors[doubts.argsort(stable=True)]
+    known = ranked[~ranked.isnan()].numpy()
+    return known.cumsum() / np.arange(1, len(known) + 1)
 
 
 def _information(p: Prediction, likelihood: Likelihood) -> Tensor:
@@ -193,7 +193,7 @@ def regions(
     """Whether each target [n, targets] is in its conformal set or interval, and that one's size."""
     if p.sets is not None:
         sets = p.sets.view(*likelihood.known(targets).shape, -1)
-        return (sets * _shares(p, targets, likelihood)).sum(-1), sets.sum(-1)
+        return (sets * label_shares(targets, likelihood, sets.shape[-1])).sum(-1), sets.sum(-1)
     assert p.lower is not None
     assert p.upper is not None
     return (p.lower <= targets) & (targets <= p.upper), p.upper - p.lower

@@ -43,7 +43,7 @@ class LearningProblem:
     def train(self) -> Examples:
         return self._marked(self._examples("train"))
 
-    @property
+    @cached_property
     def train_and_calibration(self) -> Examples:
         parts = self.train, self.calibration
         return self._marked(Examples(*joined([(part.inputs, part.targets) for part in parts])))

@@ -36,12 +36,15 @@ def run(job: Job, data: Path, predictions: list[Path], scores: Path) -> None:
             elif job.study.is_benchmark:
                 values = _as_deployed(own, method, problem)
             else:
-                calibration = _calibration(own, method, problem)
-                values = _before_and_after_calibration(own, calibration, problem)
-                if calibration and repetition == "0":  # the one that is exported
-                    served = calibration.apply(_prediction(own, "test"), problem.likelihood)
-                    tables["coverage"] += coverage_rows(name, served, problem)
-                    caveats[name] = set_caveats(calibration, problem.data.encoder)
+                values = problem.scores(p := _prediction(own, "test"))
+                if calibration := _calibration(own, method, problem):
+                    served = calibration.apply(p, problem.likelihood)
+                    values |= _after_calibration(served, calibration, problem)
+                    if repetition == "0":  # the one that is exported
+                        tables["coverage"] += coverage_rows(name, served, problem)
+                        caveats[name] = set_caveats(calibration, problem.data.encoder)
+                if own.group("unfamiliar"):
+                    values |= unfamiliarity(p, _prediction(own, "unfamiliar"), problem.likelihood)
             rows += [{"method": name, "metric": k, "value": v} for k, v in values.items()]
             if problem.data.truth is not None and job.study.is_benchmark:
                 p = problem.in_own_units(_prediction(own, "test"))
@@ -68,18 +71,14 @@ def _calibration(
     return method.calibration(_prediction(own, "calibration"), problem)
 
 
-def _before_and_after_calibration(
-    own: storage.Stored, calibration: Calibration | None, problem: LearningProblem
+def _after_calibration(
+    served: Prediction, calibration: Calibration, problem: LearningProblem
 ) -> dict[str, float]:
-    scores = problem.scores(p := _prediction(own, "test"))
-    if calibration:
-        after = problem.scores(calibration.apply(p, problem.likelihood))
-        scores |= {f"calibrated_{k}": after[k] for k in ("nll", "ece", "coverage") if k in after}
-        scores |= {name: value for name, value in after.items() if name.startswith("conformal")}
-        factors = calibration.variance_scale or [calibration.temperature]
-        scores["temperature" if problem.study.classifies else "variance_scale"] = fmean(factors)
-    if own.group("unfamiliar"):
-        scores |= unfamiliarity(p, _prediction(own, "unfamiliar"), problem.likelihood)
+    after = problem.scores(served)
+    scores = {f"calibrated_{k}": after[k] for k in ("nll", "ece", "coverage") if k in after}
+    scores |= {name: value for name, value in after.items() if name.startswith("conformal")}
+    factors = calibration.variance_scale or [calibration.temperature]
+    scores["temperature" if problem.study.classifies else "variance_scale"] = fmean(factors)
     return scores
 
 
