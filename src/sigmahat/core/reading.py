@@ -18,15 +18,9 @@ from sigmahat.core.inputs import (
     row_count,
 )
 from sigmahat.core.loaders import EMPTY, OrderedLoader, is_loadable, training_loader
+from sigmahat.core.memory import room_for_data
 from sigmahat.core.pairs import TARGET_KEYS, check_rows, checked_pair
 from sigmahat.core.progress import progress_bar
-
-
-def room_for_data(memory_gb: float | None) -> int:
-    """The bytes up to which a loader's rows are held in memory: a quarter of the budget."""
-    if memory_gb is not None and not memory_gb > 0:
-        raise ValueError(f"memory_gb must be positive, not {memory_gb}.")
-    return int((memory_gb or 4) * 1e9) // 4
 
 
 def as_batches(data: Any, room: int | None = None, many_draws: bool = False) -> Batches:
@@ -39,9 +33,9 @@ def as_batches(data: Any, room: int | None = None, many_draws: bool = False) -> 
     if hasattr(data, "train_dataloader"):
         data = training_loader(data)
     if is_loadable(data):
-        return loaded(
-            OrderedLoader(data), room_for_data(None) if room is None else room, many_draws
-        )
+        data = OrderedLoader(data)
+    if isinstance(data, OrderedLoader):
+        return loaded(data, room_for_data(None) if room is None else room, many_draws)
     return Examples(*checked_pair(_stacked(data) if _lists_examples(data, tuple, list) else data))
 
 

@@ -37,10 +37,9 @@ class TrainingRows:
         places = _places(examples, size := _BITS_PER_ROW * len(examples))
         counts = np.bincount(places, minlength=size)
         chance = float(np.mean(counts[places] > 1))
-        columns = {place: list(map(str, f.columns)) for place, f in _frames(_named(data))}
         inputs, chance = examples.sample.inputs, max(chance, 1 / (_BITS_PER_ROW + 0.5))
         keys = [key for key in TARGET_KEYS if not (isinstance(inputs, dict) and key in inputs)]
-        return cls(columns, np.packbits(counts > 0), chance, keys)
+        return cls(columns_of(data), np.packbits(counts > 0), chance, keys)
 
     def inputs(self, inputs: Any) -> Iterator[Inputs]:
         """Read inputs to predict for, with a DataFrame's columns in the order of training."""
@@ -91,6 +90,10 @@ class TrainingRows:
         """Formats before 3 remember nothing."""
         fields = {"columns": {}, "target_keys": ()} | stored.header.get("rows", {})
         return cls(marks=stored.arrays.get("rows/marks"), **fields)
+
+
+def columns_of(data: Any) -> dict[str, list[str]]:
+    return {place: list(map(str, frame.columns)) for place, frame in _frames(_named(data))}
 
 
 def _named(data: Any) -> Any:

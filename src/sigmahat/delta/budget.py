@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from sigmahat.core.reading import room_for_data
-from sigmahat.delta.estimators import DEFAULT_GB_ON_CPU
+from sigmahat.core.memory import bytes_allowed, room_for_data
 
 _SCRATCH_PARTS = 8  # one is for chunks of examples, and one of each matrix's for its bands of rows
 
@@ -20,10 +19,7 @@ class Budget:
         if gigabytes is None and device.type == "cuda":
             cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
             return cls((torch.cuda.mem_get_info(device)[0] + cached) // 2)
-        gigabytes = DEFAULT_GB_ON_CPU if gigabytes is None else gigabytes
-        if not gigabytes > 0:
-            raise ValueError(f"memory_gb must be positive, not {gigabytes}.")
-        return cls(int(gigabytes * 1e9))
+        return cls(bytes_allowed(gigabytes))
 
     @property
     def for_chunks(self) -> int:

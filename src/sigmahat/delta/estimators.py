@@ -13,8 +13,6 @@ ESTIMATORS = {
 """The matrix that each inverts, then the one that it puts between two such inverses."""
 EIGENPAIRS, KRONECKER = "eigenpairs", "kronecker"
 """The kinds of curvature."""
-DEFAULT_GB_ON_CPU = 4.0
-"""A fit's memory, which a cluster's jobs request before torch is loaded."""
 
 
 def matrices_of(estimator: str, uneven: bool) -> tuple[str, ...]:

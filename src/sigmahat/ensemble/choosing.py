@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from sigmahat.core.likelihoods import Likelihood
-from sigmahat.core.reading import as_batches, room_for_data
+from sigmahat.core.memory import room_for_data
+from sigmahat.core.reading import as_batches
 from sigmahat.core.weighting import Weighting
 from sigmahat.ensemble import tuning
 from sigmahat.ensemble.fitting import Factory, Setup, lightning_package

@@ -16,11 +16,12 @@ from sigmahat.core.examples import Batches
 from sigmahat.core.inputs import Inputs, spread_rows
 from sigmahat.core.likelihoods import Gaussian, Likelihood, Normal, make_likelihood
 from sigmahat.core.logit_axes import suited
+from sigmahat.core.memory import room_for_data
 from sigmahat.core.modes import differentiating, exact_arithmetic
 from sigmahat.core.network import fingerprint, loose_tensors, working_copy
 from sigmahat.core.placement import require_batch_axis
 from sigmahat.core.prediction import Prediction, Predictor
-from sigmahat.core.reading import as_batches, room_for_data
+from sigmahat.core.reading import as_batches
 from sigmahat.core.targets import prepared
 from sigmahat.core.training_rows import TrainingRows
 from sigmahat.core.weighting import Weighting
@@ -125,7 +126,7 @@ class Ensemble(Predictor):
         fitted.rows, fitted.weighting = TrainingRows.of(data, examples), weighting
         fitted.variance_scale = training.variance_scale
         fitted.variance_floor = training.variance_floor
-        fitted.with_noise_from(examples)
+        fitted.with_noise_from(examples, are_prepared=True)
         require_reached(fitted._mixed, examples.sample, family)
         if path and not keep_checkpoint:
             remove_checkpoint(path)
@@ -210,7 +211,7 @@ class Ensemble(Predictor):
         networks, history = training.train(team)
         added = replace(self, networks=networks, members=team, history=history)
         vars(self).update(vars(self.joined([self, added])))
-        return self.with_noise_from(training.setup.examples)
+        return self.with_noise_from(training.setup.examples, are_prepared=True)
 
     @staticmethod
     def joined(parts: Sequence["Ensemble"]) -> "Ensemble":
@@ -226,10 +227,11 @@ class Ensemble(Predictor):
             history=history,
         )
 
-    def with_noise_from(self, examples: Batches) -> "Ensemble":
+    def with_noise_from(self, examples: Batches, are_prepared: bool = False) -> "Ensemble":
         """Unless it was given, a gaussian bootstrap's noise is that of its out-of-bag rows."""
         if self.noise_inferred and self.recipe and self.members[0].resample:
-            self.likelihood = out_of_bag(self.members, self.member_outputs, self._checked(examples))
+            examples = examples if are_prepared else self._checked(examples)
+            self.likelihood = out_of_bag(self.members, self.member_outputs, examples)
         return self
 
     def __len__(self) -> int:

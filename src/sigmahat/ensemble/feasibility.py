@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from sigmahat.core.examples import Batches
 from sigmahat.core.likelihoods import Likelihood, make_likelihood
 from sigmahat.core.modes import differentiating
 from sigmahat.core.network import lazy_names, working_copy
@@ -24,7 +25,7 @@ from sigmahat.ensemble.fitting import Factory, require_factory
 @differentiating()
 def require_feasible(
     make_model: Factory,
-    data: Any,
+    examples: Batches,
     likelihood: str | Likelihood,
     validation: Any,
     rank: int | str,
@@ -41,7 +42,6 @@ def require_feasible(
         if weights == "all" and sum(map(torch.numel, model.parameters())) <= FEW_WEIGHTS:
             return
         module, budget = working_copy(model, cpu).eval(), Budget.of(memory_gb, cpu)
-        examples = as_batches(data, budget.for_data, many_draws=True)
         choose_weights(module, weights, inputs := examples.sample.inputs)
         if rank != "auto":
             return

@@ -19,13 +19,14 @@ from sigmahat.core.conventions import trained_here
 from sigmahat.core.examples import Examples
 from sigmahat.core.inputs import Inputs
 from sigmahat.core.likelihoods import Gaussian, Likelihood, Normal
+from sigmahat.core.memory import room_for_data
 from sigmahat.core.prediction import Prediction, Predictor
 from sigmahat.core.probabilities import LARGEST_STD, label_noise
 from sigmahat.core.progress import progress_bar
-from sigmahat.core.reading import as_batches, room_for_data
+from sigmahat.core.reading import as_batches
 from sigmahat.core.storage import Stored
 from sigmahat.core.targets import prepared
-from sigmahat.core.training_rows import TrainingRows
+from sigmahat.core.training_rows import TrainingRows, columns_of
 from sigmahat.core.weighting import Weighting
 from sigmahat.delta.delta import Delta
 from sigmahat.delta.estimators import REFIT
@@ -72,8 +73,9 @@ class Hybrid(Predictor):
         """Train `members` networks on all of `data`. `validation`, `rank` and `weights` are
         `Delta.fit`'s, and other keywords are those of `Ensemble.fit`."""
         _require_usable(members, training.get("resample", False), training)
-        data = list(data) if isinstance(data, Iterator) else data  # it is read twice
-        if likelihood == "heteroscedastic" and not own_kind(make_model, training):
+        data = list(data) if isinstance(data, Iterator) else data  # it may be read twice
+        is_ours = not own_kind(make_model, training)
+        if likelihood == "heteroscedastic" and is_ours:
             training = {"l2": Recipe.l2} | training  # or it would tune itself, with β-NLL
         own: dict[str, Any] = {
             "rank": rank,
@@ -81,16 +83,18 @@ class Hybrid(Predictor):
             "memory_gb": memory_gb,
             "validation": validation,
         }
-        require_feasible(make_model, data, likelihood, **own)
+        examples = as_batches(data, room_for_data(memory_gb), many_draws=True)
+        require_feasible(make_model, examples, likelihood, **own)
         ensemble = Ensemble.fit(
             make_model,
-            data,
+            examples if is_ours and not examples.augmented else data,
             likelihood=likelihood,
             members=members,
             memory_gb=memory_gb,
             **training,
         )
-        return cls.from_ensemble(ensemble, data, **own)
+        ensemble.rows = replace(ensemble.rows, columns=columns_of(data))
+        return cls.from_ensemble(ensemble, examples, **own)
 
     @classmethod
     def from_ensemble(

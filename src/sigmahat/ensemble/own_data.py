@@ -30,6 +30,7 @@ class OwnData:
             data = training_loader(data)
         self.loader: Any = data if isinstance(data, DataLoader) else None
         self._dataset: Any = None
+        ordered = None
         if self.loader is not None:
             dataset, ordered = _with_rows(data.dataset), OrderedLoader(data)
             if not ordered.keys:
@@ -42,7 +43,7 @@ class OwnData:
             self._dataset = dataset if is_whole else Subset(dataset, self._keys)
         elif is_loadable(data):
             self._dataset = _with_rows(data)
-        self.examples: Batches = as_batches(data, room)
+        self.examples: Batches = as_batches(ordered or data, room)
         """For the checks and the noise. No member trains on these, if there is a Dataset."""
         self._is_flat = self._dataset is None and _has_flat_rows(data)
         self._key = target_key(data)

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sigmahat.delta.estimators import DEFAULT_GB_ON_CPU
+from sigmahat.core.memory import DEFAULT_GB_ON_CPU
 
 if TYPE_CHECKING:
     from sigmahat.study.config.study import Study
