@@ -60,6 +60,26 @@ def test_a_far_row_gets_a_note_that_names_the_column(regressor):
         np.testing.assert_array_equal(regressor.predict(new), out.cost_mean)
 
 
+@pytest.mark.parametrize("dtype", ["float64", "float32", "int16", "Float64"])
+def test_numbers_predict_just_as_their_text_does(regressor, dtype):
+    new = pd.DataFrame({"size": np.array([50.1, 90.7, 5000, -50]).astype(dtype.lower())})
+    new = new.astype(dtype).assign(plan=["plus", "basic", "gold", None])
+    new = new if dtype == "int16" else new.assign(size=new["size"].mask(new.plan == "basic"))
+    out = regressor.predict_frame(new)
+    pd.testing.assert_frame_equal(
+        out, regressor.predict_frame(new.astype({"size": "str"})), check_exact=True
+    )
+    assert out.note[2] == "extreme size; unseen plan"
+
+
+def test_a_number_may_mean_missing_and_is_refused_if_infinite(regressor):
+    new = pd.DataFrame({"size": [50, -999, np.inf], "plan": "plus"})
+    out = regressor.predictor_.predict(new, missing=["-999", "inf"])
+    assert out.note.tolist() == ["", "missing size", "missing size"]
+    with pytest.raises(ValueError, match="row 3, column 'size': 'inf' is not a number"):
+        regressor.predict(new)
+
+
 def test_a_saved_estimator_predicts_the_same_from_the_command_line(
     regressor, tmp_path, monkeypatch, capsys
 ):

@@ -19,7 +19,6 @@ from sigmahat.core.storage import Array
 from sigmahat.core.weighting import numbered
 from sigmahat.data.encoder import Encoder
 from sigmahat.data.settings import Settings
-from sigmahat.data.tables.files import table_of_frame
 from sigmahat.ensemble.recipe import require_count
 from sigmahat.estimators.frames import as_frame, encode, listed, with_stated_kinds
 from sigmahat.evaluate.calibration import Calibrated, Calibration
@@ -116,7 +115,7 @@ class TableEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         if not len(frame):
             raise ValueError("There are no rows to predict for.")
         inputs = Inputs(exported.encoder)
-        parts = [exported.prediction(b.inputs) for b in inputs.of_table(table_of_frame(frame))]
+        parts = [exported.prediction(b.inputs) for b in inputs.of_frame(frame)]
         for notice in [*inputs.notices, *(exported.caveats if level else ())]:
             warnings.warn(notice, stacklevel=3)
         return parts

@@ -18,7 +18,6 @@ from sigmahat.core.storage import Array
 from sigmahat.core.turns import own_turn
 from sigmahat.data.backbone import FOLDER, Backbone
 from sigmahat.data.encoder import Encoder
-from sigmahat.data.tables.files import table_of_frame
 from sigmahat.evaluate.calibration import Calibrated
 from sigmahat.loading import load
 from sigmahat.models.copies import Copy
@@ -110,7 +109,7 @@ class Exported:
                 io.BytesIO(f) if isinstance(f, bytes | bytearray) else f for f in data[IMAGE_COLUMN]
             ]
             return inputs.of_images(files, None)
-        return inputs.of_table(table_of_frame(data))
+        return inputs.of_frame(data)
 
     def prediction(self, inputs: Array) -> Prediction:
         """From and in the network's own units."""

@@ -14,15 +14,21 @@ from sigmahat.core.storage import Array
 from sigmahat.data import images
 from sigmahat.data.arrays import checked_numbers, load_npz
 from sigmahat.data.backbone import Backbone
-from sigmahat.data.encoder import Encoder
+from sigmahat.data.encoder import Column, Encoder
 from sigmahat.data.settings import Settings
 from sigmahat.data.tables.features import feature_matrix
-from sigmahat.data.tables.files import table_parts
+from sigmahat.data.tables.files import table_of_frame, table_parts
 from sigmahat.data.tables.table import Table
 from sigmahat.data.tables.values import Values
 
 _PART_VALUES = 2_000_000
 _VALUES_PER_OUTPUT = 8  # its mean, spreads and bounds, and their copies on the way to a file
+_NOTICES = {
+    "missing": "Rows without {}, which training always had",
+    "extreme": "Rows with {} far outside the training data",
+    "unseen": "Rows with an unseen category of {}",
+    "rare": "Rows with a rare category of {}",
+}
 
 
 class Batch(NamedTuple):
@@ -101,56 +107,64 @@ class Inputs:
         for at in range(0, len(array), self._step):
             yield Batch(encoder.inputs(array[at : at + self._step]), pd.DataFrame())
 
+    def of_frame(self, frame: pd.DataFrame) -> Iterator[Batch]:
+        numbers = {c.name for c in self._columns if c.kind == "number" and not c.unit}
+        # Columns without names may have moved, so only their text is safe to read.
+        if self._values.needs_numbers_as_text or any(c.name.isdigit() for c in self._columns):
+            numbers = set()
+        return self.of_table(table_of_frame(frame, numbers))
+
     def of_table(self, table: Table) -> Iterator[Batch]:
         if not self._columns:
             raise self._wrong_kind("a table")
         for reason, lines in table.left_out.items():
             self._count(f"Rows {reason} left out", [f"{table.unit} {line}" for line in lines])
-        found = {c.name: self._require(table, c.name) for c in self._columns}
+        found = self._names_in(table)
         values = self._values.read_inputs(table, {found[c.name]: c for c in self._columns})
         errors = self._values.errors(table, list(found.values()))
         self._count("Spreadsheet errors read as missing", [f"{table.unit} {n}" for n in errors])
-        notes = pd.Series("", values.index)
-        for column in self._columns:
-            cells, gaps = table.cells[found[column.name]], values[column.name].isna()
-            if not column.flags_missing and gaps.any():
-                notes[gaps] += f"; missing {column.name}"
-                places = f"{table.unit} " + cells.index[gaps].astype(str)
-                self._count(f"Rows without {column.name!r}, which training always had", places)
-            if column.span and (far := column.far_out(values[column.name])).any():
-                notes[far] += f"; extreme {column.name}"
-                what = f"Rows with {column.name!r} far outside the training data"
-                self._count(what, cells[far].map(repr))
-            if column.kind == "category":
-                new = ~gaps & ~values[column.name].isin(column.categories)
-                rare = new & values[column.name].isin(column.rare)
-                for word, rows in (("unseen", new & ~rare), ("rare", rare)):
-                    notes[rows] += f"; {word} {column.name}"
-                    what = f"Rows with {'a' if word == 'rare' else 'an'} {word} category"
-                    self._count(f"{what} of {column.name!r}", cells[rows].map(repr))
-        copied, notes = table.cells[self._copied(table)], notes.str.removeprefix("; ").to_numpy()
+        notes, copied = self._notes(table, values, found), table.cells[self._copied(table)]
         for part in (slice(at, at + self._step) for at in range(0, len(values), self._step)):
             inputs = self._encoder.inputs(feature_matrix(self._columns, values.iloc[part]))
             yield Batch(inputs, copied.iloc[part].reset_index(drop=True), notes[part])
 
-    def _require(self, table: Table, name: str) -> str:
+    def _notes(self, table: Table, values: pd.DataFrame, found: dict[str, str]) -> Array:
+        notes = np.full(len(values), "", object)
+        for column in self._columns:
+            for word, rows in _oddities(column, values[column.name]):
+                if not rows.any():
+                    continue
+                notes[rows] += np.where(notes[rows] == "", "", "; ") + f"{word} {column.name}"
+                what, first = _NOTICES[word].format(repr(column.name)), values.index[rows.argmax()]
+                cell = str(table.cells.at[first, found[column.name]])
+                self._counts[what] += int(rows.sum())
+                self._examples.setdefault(
+                    what, f"{table.unit} {first}" if word == "missing" else repr(cell)
+                )
+        return notes
+
+    def _names_in(self, table: Table) -> dict[str, str]:
+        """The table's name for each column that the predictor needs."""
         trained = [*self._encoder.target_names, *(column.name for column in self._encoder.columns)]
-        if name.isdigit() and all(each.isdigit() for each in (*trained, *table.cells)):
+        if all(each.isdigit() for each in (*trained, *table.cells)):
             # Without names, columns go by position: with the targets among them, or without.
             places = sorted(map(int, trained))
             others = [place for place in places if str(place) not in self._encoder.target_names]
             if table.cells.shape[1] == len(others):
-                return table.cells.columns[others.index(int(name))]
+                names = dict(zip(others, table.cells, strict=True))
+                return {column.name: names[int(column.name)] for column in self._columns}
             if table.cells.shape[1] != len(places):
                 raise ValueError(
                     f"{table.origin} has no header, so it needs the {len(others)} columns of the "
                     f"training table, with or without its target, but has {table.cells.shape[1]}."
                 )
-        if (found := table.find(name)) is None:
-            absent = ", ".join(repr(c.name) for c in self._columns if not table.find(c.name))
+        wanted = [column.name for column in self._columns]
+        found = {name: own for name in wanted if (own := table.find(name)) is not None}
+        if absent := [name for name in wanted if name not in found]:
             spare = [each for each in table.cells if each not in trained] or list(table.cells)
-            hint = unknown("column", name, spare[:50]).split(".", 1)[1].partition(" Valid")[0]
-            raise ValueError(f"{table.origin} lacks {absent}, which the predictor needs.{hint}")
+            hint = unknown("column", absent[0], spare[:50]).split(".", 1)[1].partition(" Valid")[0]
+            lacking = ", ".join(map(repr, absent))
+            raise ValueError(f"{table.origin} lacks {lacking}, which the predictor needs.{hint}")
         return found
 
     def _copied(self, table: Table) -> list[str]:
@@ -175,6 +189,18 @@ class Inputs:
             f"This predictor takes {'images, or ' if takes_images(encoder) else ''}{wanted}, not "
             f"{given}."
         )
+
+
+def _oddities(column: Column, values: pd.Series) -> Iterator[tuple[str, Array]]:
+    """Each word of a note, with the rows that get it."""
+    gaps = pd.isna(values.array)
+    if not column.flags_missing:
+        yield "missing", gaps
+    if column.span:
+        yield "extreme", column.far_out(values.to_numpy())
+    if column.kind == "category" and (new := ~gaps & ~values.array.isin(column.categories)).any():
+        rare = new & values.array.isin(column.rare)
+        yield from (("unseen", new & ~rare), ("rare", rare))
 
 
 def takes_images(encoder: Encoder) -> bool:

@@ -1,12 +1,13 @@
 """Read text, Excel and Parquet files as tables of text, a part at a time."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, dropwhile, islice, tee
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -21,6 +22,7 @@ from sigmahat.data.tables.missing import missing_marks
 from sigmahat.data.tables.table import EMPTY, ONE_CELL, UNITS, Table
 
 WORKBOOKS, PARQUET = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), (".parquet", ".pq")
+_NUMBER_TYPES = frozenset(map(np.dtype, "bBhHiIlLfd"))  # NumPy's integers, float32 and float64
 _PART_CELLS = 500_000
 _LEAST_ROWS = 250  # of a part, as each column of it has a fixed cost
 
@@ -44,23 +46,31 @@ def table_parts(
             progress.update(len(part.cells))
 
 
-def table_of_frame(frame: pd.DataFrame) -> Table:
-    texts = ((str(name).strip(), pa.array(values.astype("str"))) for name, values in frame.items())
-    return Table("The input", _text_frame(texts, range(1, len(frame) + 1)), "row")
+def table_of_frame(frame: pd.DataFrame, numbers: Container[str] = ()) -> Table:
+    """Columns that are to be read as `numbers`, and hold such already, are not made text."""
+    cells = {}
+    for label, values in frame.items():
+        if (name := str(label).strip()) in numbers and values.dtype in _NUMBER_TYPES:
+            cells[name] = values.to_numpy()
+        else:
+            cells[name] = pd.array(_texts(name, pa.array(values.astype("str"))), "str")
+    return Table("The input", pd.DataFrame(cells, range(1, len(frame) + 1)), "row")
 
 
 def _text_frame(columns: Iterable[tuple[str, Any]], index: Sequence[int]) -> pd.DataFrame:
-    """From Arrow arrays of any plain type."""
-    texts = {}
-    for name, values in columns:
-        try:
-            texts[name] = pc.utf8_trim_whitespace(values.cast(pa.string()).fill_null(""))
-        except pa.ArrowException as error:
-            raise ValueError(
-                f"The column {name!r} holds {values.type}, not numbers, text or dates. "
-                "Remove it, or list it under drop."
-            ) from error
+    texts = {name: _texts(name, values) for name, values in columns}
     return pa.table(texts).to_pandas().set_axis(index)
+
+
+def _texts(name: str, values: Any) -> Any:
+    """From an Arrow array of any plain type."""
+    try:
+        return pc.utf8_trim_whitespace(values.cast(pa.string()).fill_null(""))
+    except pa.ArrowException as error:
+        raise ValueError(
+            f"The column {name!r} holds {values.type}, not numbers, text or dates. "
+            "Remove it, or list it under drop."
+        ) from error
 
 
 def _text(path: Path, settings: Settings, wanted: Sequence[str]) -> Iterator[Table]:

@@ -13,6 +13,7 @@ _PATTERNS = {
     ".": _WITH_POINT,
     ",": r"[-+]?((\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?|,\d+)([eE][-+]?\d+)?",
 }
+_LARGEST = np.finfo(np.float32).max
 _SPACE = "[ \u00a0\u202f\u2009]"
 
 
@@ -50,9 +51,23 @@ def read_numbers(table: Table, column: str, texts: pd.Series, usual: str | None)
         digits = bare.str.replace(grouping, "", regex=False).str.replace(",", ".", regex=False)
         values = plain_numbers(digits.str.removeprefix("+"))
         values = values.mask(texts.str.endswith("%"), values / 100)
-    if (wrong := ~(values.abs() < np.finfo(np.float32).max)).any():
-        raise _not_a_number(table, column, wrong)
+    _require_usable(table, column, np.abs(values.to_numpy()) < _LARGEST, values.index)
     return values
+
+
+def held_numbers(table: Table, column: str, cells: pd.Series) -> pd.Series:
+    """Of a column that holds numbers, just as they would be read from their text."""
+    values = cells.to_numpy()
+    if values.dtype == np.float32:  # whose 0.1 is written as 0.1, but widens to 0.10000000149
+        values = pa.array(values).cast(pa.string()).cast(pa.float64()).to_numpy()
+    values = values.astype(float, copy=False)
+    _require_usable(table, column, ~(np.abs(values) >= _LARGEST), cells.index)
+    return pd.Series(values, cells.index, copy=False)
+
+
+def _require_usable(table: Table, column: str, usable: Any, index: pd.Index) -> None:
+    if not usable.all():
+        raise _not_a_number(table, column, pd.Series(~usable, index))
 
 
 def _not_a_number(table: Table, column: str, wrong: pd.Series) -> ValueError:

@@ -40,7 +40,7 @@ def raise_together(faults: Iterable[CellError]) -> None:
 class Table:
     origin: str
     cells: pd.DataFrame
-    """Text without padding, indexed by line or row number."""
+    """Text without padding, indexed by line or row number. A DataFrame's numbers may stay so."""
     unit: str = "line"
     separator: str | None = None
     """None where the file stores numbers as numbers."""
@@ -83,7 +83,7 @@ class Table:
         """An error about the first cell that is `wrong`."""
         line, count = wrong.idxmax(), int(wrong.sum())
         more = f" (and {count - 1:,} more)" if count > 1 else ""
-        value = self.cells.at[line, column][:80]
+        value = str(self.cells.at[line, column])[:80]
         place = f"{self.unit} {line}, column {column!r}: {value!r}{more}"
         return CellError(self.origin, place, problem)
 

@@ -43,6 +43,11 @@ class Values:
     def date_order(self) -> str | None:
         return self._dates or self._usual_dates
 
+    @property
+    def needs_numbers_as_text(self) -> bool:
+        """Whether a mark for missing values, which is matched as it is spelled, could be one."""
+        return any(re.search(r"\d|inf", mark) for mark in self.listed_missing)
+
     def present(self, table: Table, column: str) -> pd.Series:
         return self._present(table.cells[column])
 
@@ -59,7 +64,8 @@ class Values:
     def errors(self, table: Table, columns: list[str]) -> list[int]:
         """The line of each cell in which a spreadsheet's error is read as missing."""
         lines: list[int] = []
-        for texts in (table.cells[column] for column in columns):
+        types = table.cells.dtypes.to_dict()
+        for texts in (table.cells[name] for name in columns if types[name].kind not in "iuf"):
             if (marked := texts.str.startswith("#")).any():
                 lines += texts.index[marked][
                     texts[marked].str.lower().isin(SPREADSHEET_ERRORS)
@@ -124,7 +130,9 @@ class Values:
 
     def read(self, table: Table, column: str, kind: str, unit: str = "") -> pd.Series:
         """Floats, or for a category its labels. What is missing is NaN."""
-        texts = self.present(table, column)
+        if (cells := table.cells[column]).dtype.kind in "iuf":
+            return numbers.held_numbers(table, column, cells)
+        texts = self._present(cells)
         if kind == "category":
             values = label_keys(texts)
         elif texts.empty:
