@@ -1,3 +1,4 @@
+import pandas as pd
 import pytest
 import torch
 from cases import WIDTHS, mlp, problem
@@ -35,6 +36,21 @@ def test_chosen_weights_reach_the_jackknives(tmp_path):
     fit = sh.Hybrid.fit(mlp, (x, y), likelihood="categorical", steps=50, weights="last_layer")
     fit.save(tmp_path)
     assert sh.load(tmp_path, mlp).jackknives[0].diagnostics.weights == 6 * 3 + 3
+
+
+def test_a_data_set_is_read_once_and_a_frame_keeps_its_columns():
+    class Counted(torch.utils.data.TensorDataset):
+        def __getitem__(self, row):
+            reads.append(row)
+            return super().__getitem__(row)
+
+    x, y, reads = torch.randn(200, 4), torch.randint(3, (200,)), []
+    given = {"likelihood": "categorical", "members": 2, "steps": 5, "weights": "last_layer"}
+    loaded = sh.Hybrid.fit(mlp, Counted(x, y), **given)
+    assert len(reads) < 2 * len(x)
+    frame = pd.DataFrame(x.numpy(), columns=list("abcd"))
+    p = sh.Hybrid.fit(mlp, (frame, y), **given).predict(frame[list("dcba")])
+    torch.testing.assert_close(vars(p), vars(loaded.predict(x)))
 
 
 def test_five_networks_have_the_bootstraps_size_where_the_jackknife_does_not():

@@ -16,7 +16,8 @@ from sigmahat.core.likelihoods.outcomes import Outcomes, limits, outcomes
 Density = Callable[[Tensor], Tensor]
 """The log density of values [..., n, D]."""
 
-_CELLS, _TARGETS_AT_ONCE = 512, 2048
+_CELLS = 512
+_TARGETS_AT_ONCE = 512  # whose tables then stay in the cache
 
 
 @dataclass(frozen=True)
