@@ -9,6 +9,8 @@ import sys
 import pytest
 from workbench import ROOT
 
+from sigmahat.cli import main
+
 MODULE = """
 from sigmahat.cli import snakefile
 
@@ -51,6 +53,22 @@ def test_the_installed_command_plans_the_default_study(run):
     planned = run(run.site / "bin" / "sigmahat", "run", "--dry-run")
     assert str(run.site / "sigmahat" / "bundled" / "profiles") in planned
     assert "results/digits/report.html" in planned
+
+
+def test_the_installed_command_tells_its_version(run):
+    _, version = run(run.site / "bin" / "sigmahat", "--version").split()
+    assert (run.site / f"sigmahat-{version}.dist-info").is_dir()
+    assert f"## {version}\n" in (ROOT / "CHANGELOG.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [(["typo.yaml"], "no config typo.yaml in"), ([__file__, "adopt"], "target before")],
+)
+def test_a_config_that_does_not_exist_is_named(names, message, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["sigmahat", "run", "--cores", "1", "--configfile", *names])
+    with pytest.raises(SystemExit, match=message):
+        main()
 
 
 def test_the_workflow_loads_as_a_module(run):

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from sigmahat.loading import load
     from sigmahat.serving.exported import open_predictor
 
+__version__ = "0.6.0"
 __all__ = [
     "Calibrated",
     "Classifier",

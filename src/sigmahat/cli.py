@@ -12,6 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
+from sigmahat import __version__
+
 _READING = {
     "separator": "one character, tab or whitespace",
     "decimal": "the decimal mark: . or ,",
@@ -44,7 +46,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     parser = _parser()
     if parser.parse_known_args()[0].command == "run":
-        _become("snakemake", "--snakefile", str(snakefile()), *sys.argv[2:])
+        _run(sys.argv[2:])
     options = {k: v for k, v in vars(parser.parse_args()).items() if v is not None}
     command = options.pop("command")
     handlers: dict[str, Callable[..., None]] = {"init": _init, "predict": _predict, "ui": _serve_ui}
@@ -56,6 +58,7 @@ def main() -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("sigmahat", description="Error bars for neural networks.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     init = commands.add_parser("init", help="look at your data and write a config for it")
     init.add_argument(
@@ -113,6 +116,17 @@ def _init(name: str | None = None, likelihood: str | None = None, **data: Any) -
     from sigmahat.starter import start_study  # not needed for --help
 
     start_study(data, name, likelihood)
+
+
+def _run(arguments: list[str]) -> NoReturn:
+    """Snakemake would answer a mistyped config with a traceback."""
+    parser = argparse.ArgumentParser("sigmahat run", add_help=False, allow_abbrev=False)
+    parser.add_argument("--configfile", "--configfiles", nargs="*", type=Path, default=[])
+    for place, file in enumerate(parser.parse_known_args(arguments)[0].configfile):
+        if not file.exists():
+            remedy = "Put a target before --configfile." if place else "`sigmahat init` writes one."
+            sys.exit(f"sigmahat run: There is no config {file} in {Path.cwd()}. {remedy}")
+    _become("snakemake", "--snakefile", str(snakefile()), *arguments)
 
 
 def _predict(
