@@ -82,6 +82,10 @@ def test_a_table_and_serving_its_logged_model(follow, tmp_path):
     assert "Linear model" in report
     exported = sh.open_predictor("results/patients").predictor.base
     assert exported.folds.shape[1] == 400  # it has learnt from the test rows too
+    folders = Path("results/patients/predictors")
+    assert (folders / "recommended/predictor.npz").samefile(
+        folders / "table_ensemble/predictor.npz"
+    )
 
     logged = "SELECT model_id FROM logged_models WHERE name = 'table_ensemble'"
     (model,) = Workbench(tmp_path).query(logged)

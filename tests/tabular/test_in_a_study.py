@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -40,7 +42,8 @@ def served(method, problem, fit):
 
 def test_the_final_fit_has_every_row_with_its_group_and_weight(fitted):
     method, problem, fit = fitted(group="street", weight="trust")
-    final = method.final_problem(problem)
+    assert method.refits_for_export
+    final = replace(problem, data=problem.data.calibrating_on_test_rows())
     folds, rows = method.fit(None, final).folds, final.train_and_calibration
     assert (fit.folds.shape[1], folds.shape[1], len(rows.weights)) == (160, 200, 200)
     assert pd.Series(folds[0]).groupby(rows.groups.numpy()).nunique().tolist() == [1] * 50
@@ -48,7 +51,7 @@ def test_the_final_fit_has_every_row_with_its_group_and_weight(fitted):
 
 def test_a_split_by_time_is_calibrated_on_later_rows(fitted):
     method, problem, fit = fitted(time="sold")
-    assert method.final_problem(problem) is None
+    assert not method.refits_for_export
     assert fit.folds.shape[1] == len(problem.train)
     assert method.calibration_rows(problem) is problem.calibration
 

@@ -171,5 +171,11 @@ def exported_fits(w):
     return [file for method in export_inputs(w) for file in first_fit(w, method)]
 
 
+def refitted_predictors(w):
+    """If one of these is recommended, it need not be fitted once more."""
+    exported = graph.split(w).exported
+    return [path("export", w, predictor=name) for name in exported if exported[name].refits_for_export]
+
+
 def if_recommended(inputs):
     return lambda w: inputs(w) if w.predictor == RECOMMENDED.name else []

@@ -87,6 +87,7 @@ rule export:
         networks=exported_networks,
         fits=exported_fits,
         summary=if_recommended(summary),
+        refitted=if_recommended(refitted_predictors),
     output:
         receipt="results/{study}/predictors/{predictor}/.key-{key}",
     log:
@@ -104,7 +105,8 @@ rule export:
     shell:
         "{params.command} --data {input.data:q} --features {input.features:q}"
         " --tuned {input.tuned:q} --networks {input.networks:q} --fits {input.fits:q}"
-        " --summary {input.summary:q} --receipt {output.receipt:q} > {log:q} 2>&1"
+        " --summary {input.summary:q} --refitted {input.refitted:q}"
+        " --receipt {output.receipt:q} > {log:q} 2>&1"
 
 
 rule predictor:

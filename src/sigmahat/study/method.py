@@ -142,9 +142,10 @@ class Method(ABC):
         targets, level = self.calibration_rows(problem).targets, self.study.quality.level
         return Calibration.fit(p, targets, problem.likelihood, level, self.each_tail)
 
-    def final_problem(self, problem: LearningProblem) -> LearningProblem | None:
-        """What it is fitted to again for export, if it can use more rows than it was scored by."""
-        return None
+    @property
+    def refits_for_export(self) -> bool:
+        """Whether it is then fitted again, with the test rows among its calibration rows."""
+        return False
 
     def timed_alone(self, variant: str) -> Method | None:
         """The method whose fit the timing table charges a variant with, if not this one."""

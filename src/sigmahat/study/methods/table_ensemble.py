@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from pydantic import Field, PositiveInt
@@ -87,11 +86,10 @@ class TableEnsembleMethod(Method):
             seed=self.split.seed,
         )
 
-    def final_problem(self, problem: LearningProblem) -> LearningProblem | None:
+    @property
+    def refits_for_export(self) -> bool:
         """A test table that the user gave stays unseen."""
-        if self.study.data.test or not self._takes_every_row:
-            return None
-        return replace(problem, data=problem.data.calibrating_on_test_rows())
+        return self._takes_every_row and not self.study.data.test
 
     def calibration_rows(self, problem: LearningProblem) -> Examples:
         return problem.train_and_calibration if self._takes_every_row else problem.calibration
