@@ -21,11 +21,11 @@ def suited(
     """Applied to each pixel or token, if a classifier's outputs have those."""
     if not likelihood.classifies or isinstance(likelihood, PerPosition):
         return likelihood
+    if targets is not None and targets.numel() == len(targets) and not targets_vary:
+        return likelihood
     outputs = shaped_outputs(module, inputs)
     shape, is_categorical = outputs.shape[1:], isinstance(likelihood, Categorical)
     if shape.numel() == 1 and not targets_vary:
-        return likelihood
-    if targets is not None and targets.numel() == len(targets) and not targets_vary:
         return likelihood
     if sum(size > 1 for size in shape) < 2 and not targets_vary:
         # One axis of labels may yet be one of tokens, and a lone token leaves one of classes.

@@ -30,6 +30,8 @@ def slot_of(loader: Any) -> str:
 
 
 def sampling_of(loader: Any) -> Sampling:
+    if _takes_every_row(loader):
+        return Sampling(list(range(len(loader.dataset))), loader.batch_size)
     with all_seeded(0, torch.device("cpu")):
         outer = inner = getattr(loader, slot_of(loader))
         while getattr(inner, "sampler", None) is not None:
@@ -50,6 +52,15 @@ def sampling_of(loader: Any) -> Sampling:
     drawn = chances.nonzero()[:, 0]
     is_even = len(chances[drawn].unique()) == 1
     return Sampling(drawn.tolist(), size, None if is_even else chances[drawn, None].double())
+
+
+def _takes_every_row(loader: Any) -> bool:
+    """As the samplers that a DataLoader makes for itself do, which no epoch is needed to show."""
+    batches, usual = loader.batch_sampler, (torch_data.SequentialSampler, torch_data.RandomSampler)
+    if not loader.batch_size or type(batches) is not torch_data.BatchSampler:
+        return False
+    rows: Any = batches.sampler
+    return type(rows) in usual and rows.data_source is loader.dataset
 
 
 def _chances(
