@@ -11,7 +11,7 @@ test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-slurm: install
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[slurm]'
+	$(BIN)/pip install --quiet --editable '.[slurm]'
 	unshare --net --mount $(BIN)/pytest -m slurm tests/test_slurm.py $(ARGS)
 
 # For a GPU host's own Python, with the packages in docs/clusters.md. They download nothing.
@@ -37,8 +37,8 @@ lint: install
 install: .venv/installed
 
 # pip would compile on one core. A few packages ship files that don't compile, which pip ignores too.
-.venv/installed: pyproject.toml constraints.txt
+.venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --no-compile --editable '.[dev]'
 	-$(BIN)/python -m compileall -qq -j 0 .venv/lib
 	touch $@

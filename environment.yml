@@ -2,8 +2,7 @@ name: sigmahat
 channels:
   - conda-forge
 dependencies:
-  - python=3.11
+  - python=3.14
   - pip
   - pip:
-      - --constraint constraints.txt
       - --editable .

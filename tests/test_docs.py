@@ -3,6 +3,7 @@ import runpy
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 ROOT = Path(__file__).parents[1]
 
@@ -46,6 +47,7 @@ def test_the_page_on_questions_runs():
 
 
 def test_the_page_on_deployment_runs(tmp_path, monkeypatch):
+    pytest.importorskip("onnxruntime")
     monkeypatch.chdir(tmp_path)
     scope = run_page("deployment.md")
     assert scope["mean"].min() > 0.8  # of a function whose top is 1

@@ -1,4 +1,3 @@
-import onnxruntime
 import pytest
 import torch
 from cases import ARCHITECTURES, Wired, kill, mlp, problem
@@ -111,6 +110,7 @@ def test_one_row_is_too_small_a_sample(fitted):
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_onnx_runtime_gives_the_same_numbers(fitted, tmp_path):
     """The page on deployment exports an ensemble in the same way."""
+    onnxruntime = pytest.importorskip("onnxruntime")
     predictor, x = fitted("calibrated refit", "categorical", "last_layer"), torch.randn(5, 4)
     path, options = tmp_path / "p.onnx", {"verbose": False, "optimize": False}
     torch.onnx.export(predictor.as_module(x), (x,), path, dynamic_shapes=ANY_ROWS, **options)

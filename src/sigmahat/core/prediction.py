@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from torch import Tensor, nn
 
@@ -20,8 +20,6 @@ from sigmahat.core.next_rows import next_rows
 from sigmahat.core.rereading import Reread, pieces
 from sigmahat.core.training_rows import TrainingRows
 from sigmahat.core.variation import Estimate, Function, Variation
-
-P = TypeVar("P", bound="Prediction")
 
 
 @dataclass(frozen=True, repr=False)
@@ -102,7 +100,9 @@ class Prediction:
         return f"{type(self).__name__}({', '.join(parts)})"
 
 
-def by_position(p: P, targets: Tensor, likelihood: Likelihood) -> tuple[P, Tensor, Likelihood]:
+def by_position[P: "Prediction"](
+    p: P, targets: Tensor, likelihood: Likelihood
+) -> tuple[P, Tensor, Likelihood]:
     """With a row for each pixel or token, if there are those."""
     if not isinstance(likelihood, PerPosition):
         return p, targets, likelihood

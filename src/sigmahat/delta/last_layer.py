@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from sigmahat.core.calls import is_scripted
-from sigmahat.core.deployment import are_close, raw_outputs
+from sigmahat.core.closeness import are_close
+from sigmahat.core.deployment import raw_outputs
 from sigmahat.core.inputs import Inputs, tensors_in
 from sigmahat.core.likelihoods import Likelihood
 from sigmahat.core.network import trainable

@@ -73,8 +73,8 @@ class BatchOrder:
         needed = steps * batch_size
         epochs = -((len(self._waiting) - needed) // len(self._rows))
         if epochs > 0:
-            order = self._shuffler.permutation if self._shuffler else np.asarray
-            fresh = [order(self._rows) for _ in range(epochs)]
+            shuffler, rows = self._shuffler, self._rows
+            fresh = [shuffler.permutation(rows) if shuffler else rows for _ in range(epochs)]
             self._waiting = np.concatenate([self._waiting, *fresh])
         taken, self._waiting = self._waiting[:needed], self._waiting[needed:]
         return torch.from_numpy(taken).view(steps, batch_size)

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from sigmahat.core.batch_sizes import rows_at_once
+from sigmahat.core.closeness import are_close
 from sigmahat.core.devices import CPU
 from sigmahat.core.frozen import FEATURE_BYTES, Cut, Rest
-from sigmahat.core.frozen_parts import are_close
 from sigmahat.core.inputs import (
     Inputs,
     map_inputs,

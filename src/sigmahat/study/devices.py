@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import cycle
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from filelock import FileLock, Timeout
@@ -18,7 +17,6 @@ from sigmahat.study.config.sections import Compute
 _LOCKS = Path("results", ".locks")
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _SHARERS = 4  # of one GPU, on which each takes memory for CUDA itself
-Result = TypeVar("Result")
 
 
 @contextmanager
@@ -99,7 +97,7 @@ def describe(device: torch.device) -> str:
     return f"CPU, {threads} thread{'s' * (threads > 1)}"
 
 
-def timed(device: torch.device, work: Callable[[], Result]) -> tuple[Result, float]:
+def timed[Result](device: torch.device, work: Callable[[], Result]) -> tuple[Result, float]:
     """What `work` returns, and its seconds. Every time in a study's tables is taken here."""
     start, result = time.perf_counter(), work()
     if device.type == "cuda":

@@ -43,7 +43,7 @@ def start(stages: Collection[str]) -> None:
 
 def _serve(listener: socket.socket, early: list[str]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    # Python 3.12 counts the idle threads that libraries start as they load.
+    # Python counts the idle threads that libraries start as they load.
     warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)
     for stage in early:
         with suppress(Exception):
