@@ -28,7 +28,7 @@ def write_table(rows: int) -> list[str]:
     table = pd.DataFrame(generator.normal(size=(rows, 10)).round(4)).add_prefix("x")
     table["y"] = (np.sin(table.x0) + table.x1 * table.x2 + generator.normal(0, 0.3, rows)).round(4)
     table["town"] = generator.choice([f"town {letter}" for letter in "abcdefgh"], rows)
-    table["day"] = np.datetime64("2020-01-01") + generator.integers(0, 1500, rows)
+    table["day"] = np.datetime64("2020-01-01") + generator.integers(0, 1500, rows).astype("m8[D]")
     table.rename(index="row-{}".format).to_csv("data.csv", index_label="id")
     return ["data.csv", "--target", "y"]
 

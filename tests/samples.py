@@ -14,7 +14,7 @@ def houses(rows, seed=0):
     return pd.DataFrame(
         {
             "id": [f"H{row:03}" for row in range(rows)],
-            "sold": np.datetime64("2023-01-01") + generator.integers(0, 700, rows),
+            "sold": np.datetime64("2023-01-01") + generator.integers(0, 700, rows).astype("m8[D]"),
             "living area": np.where(np.arange(rows) % 25 == 7, np.nan, area),
             "town": town,
             "price": price.round().astype(int),

@@ -10,6 +10,8 @@ import torch
 from cases import TwoInputs, Wired, flat, mlp, pairs, problem, targets
 from oracles import Oracle, relative_error
 from torch import nn
+from torch.jit._script import script  # both were public before torch 2.16
+from torch.jit._trace import trace
 
 import sigmahat as sh
 from sigmahat.core.network import fingerprint
@@ -45,7 +47,7 @@ def tokens(count=20):
 def test_a_transformer_is_evaluated_as_it_was_trained(kind):
     models, x, y = [Encoder(kind == "biased") for _ in range(2)], tokens(), torch.arange(20) % 3
     trained = torch.stack([model(x).softmax(1).detach() for model in models])
-    given = [torch.jit.script(model) if kind == "scripted" else model for model in models]
+    given = [script(model) if kind == "scripted" else model for model in models]
     ensemble = sh.Ensemble.wrap(given, likelihood="categorical")
     for rows in (1, 20):
         torch.testing.assert_close(ensemble.predict(x[:rows]).mean, trained.mean(0)[:rows])
@@ -63,12 +65,12 @@ def test_mc_dropout_evaluates_a_transformer_as_it_was_trained(monkeypatch):
 
 
 def partly_scripted(model):
-    return nn.Sequential(torch.jit.script(model[0]), *model[1:])
+    return nn.Sequential(script(model[0]), *model[1:])
 
 
 SCRIPTS = {
-    "script": torch.jit.script,
-    "trace": lambda model: torch.jit.trace(model, torch.ones(2, 4)),
+    "script": script,
+    "trace": lambda model: trace(model, torch.ones(2, 4)),
     "part": partly_scripted,
 }
 
@@ -76,13 +78,13 @@ SCRIPTS = {
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_script_gives_what_its_module_gives(name, tmp_path):
     plain, x, y = problem()
-    script, oracle = SCRIPTS[name](plain), Oracle(plain, x, y, "categorical", 0.05)
-    delta = fit_delta(script, (x, y), estimator=["ggn", "hessian"])
+    scripted, oracle = SCRIPTS[name](plain), Oracle(plain, x, y, "categorical", 0.05)
+    delta = fit_delta(scripted, (x, y), estimator=["ggn", "hessian"])
     delta.save(tmp_path)
     for estimator in ("ggn", "hessian"):
-        std = sh.load(tmp_path, script).using(estimator=estimator).predict(x).epistemic_std
+        std = sh.load(tmp_path, scripted).using(estimator=estimator).predict(x).epistemic_std
         assert relative_error(std, oracle.std(x, estimator)) < 1e-5
-    assert all(weight.grad is None for weight in script.parameters())
+    assert all(weight.grad is None for weight in scripted.parameters())
 
     def make():
         return SCRIPTS[name](mlp())
@@ -102,18 +104,18 @@ class DefinedBackwards(nn.Module):
 
 
 def test_a_scripts_last_layer_is_the_last_to_run():
-    script, data = torch.jit.script(DefinedBackwards()), problem()[1:]
-    draws = fit_delta(script, data, weights="last_layer").sample_weights(1)
+    scripted, data = script(DefinedBackwards()), problem()[1:]
+    draws = fit_delta(scripted, data, weights="last_layer").sample_weights(1)
     assert set(draws) == {"last.weight", "last.bias"}
 
 
 def test_a_script_takes_several_inputs_and_names_those_that_it_does_not():
     model, x, y = TwoInputs(), pairs(20), targets("categorical", 20)
-    delta = fit_delta(torch.jit.script(model), (x, y))
+    delta = fit_delta(script(model), (x, y))
     named = dict(zip(("values", "kind"), x, strict=True))
     torch.testing.assert_close(delta.predict(named).mean, model(*x).softmax(1))
     with pytest.raises(TypeError, match="2 parts"):
-        fit_delta(torch.jit.script(mlp()), (x, y))
+        fit_delta(script(mlp()), (x, y))
 
 
 def lazy():

@@ -120,6 +120,7 @@ class Runtime:
             empty_cache Stream stream graph_pool_handle"""
         cuda |= dict.fromkeys(idle.split(), nothing)
         mps = {"manual_seed": nothing, "set_rng_state": nothing, "get_rng_state": state}
+        stream = SimpleNamespace(is_capturing=lambda: self.capturing)
         wrapper, group = Tensor._make_wrapper_subclass, Optimizer._group_tensors_by_device_and_dtype
 
         def by_device(*args, **kwargs):  # torch groups them in C++, where all is on the CPU
@@ -129,6 +130,7 @@ class Runtime:
         return [
             *((torch.cuda, *each) for each in cuda.items()),
             *((torch.mps, *each) for each in mps.items()),
+            (torch.accelerator, "current_stream", lambda *_: stream),
             (Optimizer, "_group_tensors_by_device_and_dtype", staticmethod(by_device)),
             (torch.backends.cudnn, "is_acceptable", lambda _: False),  # so RNNs are not flattened
             (gc, "collect", nothing),  # which is slow, and frees no real graph here
