@@ -6,18 +6,22 @@ Needs laplace-torch, which brings curvlinops. One case per process, so that peak
 import argparse
 import resource
 import statistics
+from functools import partial
+from pathlib import Path
 from unittest.mock import patch
 
 import delta_baselines as baselines
 import numpy as np
 import torch
 import workloads
+import yaml
 from stopwatch import show, timed
 from threadpoolctl import threadpool_limits
 from workloads import L2
 
 import sigmahat as sh
 from sigmahat.delta.hessian import HessianSpectrum
+from sigmahat.models.lenet import lenet
 
 DEVICE = "cpu"
 
@@ -105,6 +109,23 @@ def examples():
         show(f"fit to {count} examples", ours(model, x[:count], y[:count], test[:10], rank=600)[0])
 
 
+def against_the_bootstrap():
+    """The timing table of `cifar10-short`, from one network and 2,000 of the inputs."""
+    config = yaml.safe_load((Path(__file__).parents[1] / "config/cifar10-short.yaml").read_bytes())
+    x, y, test = workloads.images("cifar10")
+    torch.set_flush_denormal(True)  # as in a study
+    make = partial(lenet, x.shape[1:], 10, **config["model"]["options"])
+    settings = config["training"] | {"likelihood": "categorical", "members": 1, "device": DEVICE}
+    train_s, one = timed(lambda: sh.Ensemble.fit(make, (x, y), **settings))
+    forward_s = sum(timed(partial(one.predict, inputs))[0] for inputs in (x, test))
+    fit_s, predict_s, *_ = ours(one.networks[0], x, y, test[:2000], rank=1000)
+    predict_s *= (len(x) + len(test)) / 2000
+    print(f"one network: training {train_s:.0f}, prediction {forward_s:.1f}")
+    print(f"Delta: fit {fit_s:.0f}, prediction {predict_s:.0f}")
+    bootstrap_s = config["bootstrap"]["replicates"] * (train_s + forward_s)
+    show("in all", fit_s + predict_s, bootstrap=bootstrap_s)
+
+
 CASES = {
     "authors": authors,
     "no-dead-units": no_dead_units,
@@ -121,6 +142,7 @@ CASES = {
         workloads.resnet18_last_block(), {"inputs": 2, "rows": 500}, rank=64
     ),
     "examples": examples,
+    "cifar10-short": against_the_bootstrap,
 }
 
 if __name__ == "__main__":

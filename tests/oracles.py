@@ -28,7 +28,7 @@ class Oracle:
         self.model = copy.deepcopy(model).double().eval()
         self.weights = [w for w in self.model.parameters() if w.requires_grad]
         self.x, self.y, self.likelihood, self.l2, self.count = x, y, likelihood, l2, len(y)
-        self.noise = noise
+        self.noise, self._matrices = noise, {}
         if likelihood == "gaussian" and noise is None:
             raw = torch.stack(self.outputs(x)).detach()
             self.noise = (y.reshape(raw.shape) - raw).square().mean(0).sqrt()
@@ -70,8 +70,19 @@ class Oracle:
 
     def matrix(self, name):
         """Without λ."""
+        if name not in self._matrices:
+            self._matrices[name] = self._matrix(name)
+        return self._matrices[name].clone()
+
+    def _matrix(self, name):
         if name == "hessian":
-            return self.jacobian(self.derivative(sum(self.losses()) / self.count, again=True))
+            gradient = self.derivative(sum(self.losses()) / self.count, again=True)
+            parts = torch.autograd.grad(
+                gradient, self.weights, self.identity, allow_unused=True, is_grads_batched=True
+            )
+            unused = (self.identity.new_zeros(len(gradient), w.numel()) for w in self.weights)
+            pairs = zip(parts, unused, strict=True)
+            return torch.cat([z if part is None else part.reshape_as(z) for part, z in pairs], 1)
         if name == "ggn":
             pairs = [(self.jacobian(raw), self.fisher(raw)) for raw in self.outputs(self.x)]
             return sum(j.T @ fisher @ j for j, fisher in pairs) / self.count

@@ -11,8 +11,11 @@ from torch.nn import functional
 
 import sigmahat as sh
 from sigmahat.delta import choosing
+from sigmahat.delta import fitting as eigen_fitting
+from sigmahat.delta.heavy_first import HeavyFirst
 from sigmahat.delta.kronecker import fitting, size
 from sigmahat.delta.kronecker.survey import Sampler, Survey
+from sigmahat.delta.request import Request
 
 KRONECKER = {"likelihood": "categorical", "curvature": "kronecker"}
 
@@ -46,6 +49,21 @@ def test_the_default_takes_eigenpairs_while_they_are_quick_and_tight(monkeypatch
     assert (chosen(), started) == ("kronecker", [1])
     assert chosen(rank=5) == chosen(estimator="sandwich") == "eigenpairs"
     assert chosen(curvature="eigenpairs") == "eigenpairs"
+
+
+@pytest.mark.parametrize(("decay", "curvature"), [(0, "kronecker"), (1, "eigenpairs")])
+def test_eigenpairs_are_given_up_as_soon_as_their_bounds_shrink_too_slowly(
+    monkeypatch, decay, curvature
+):
+    monkeypatch.setattr(choosing, "FEW_WEIGHTS", 0)
+    monkeypatch.setattr(eigen_fitting, "_FIRST_AUTO_RANK", 2)
+    monkeypatch.setattr(Request, "largest_rank", lambda *_: 128)
+    ranks, draft = [], HeavyFirst.draft
+    monkeypatch.setattr(HeavyFirst, "draft", lambda *a: ranks.append(a[1]) or draft(*a))
+    x = torch.randn(400, 300) * 0.9 ** (decay * torch.arange(300))
+    settings = {"likelihood": "gaussian", "noise": 1, "estimator": "ggn", "l2": 1e-3}
+    delta = sh.Delta.fit(nn.Linear(300, 1), (x, torch.randn(400, 1)), **settings)
+    assert (delta.curvature, max(ranks)) == (curvature, 64 if decay else 8)
 
 
 def test_a_large_network_asks_for_held_out_rows_before_any_pass_and_saves_small(tmp_path):

@@ -7,6 +7,7 @@ from torch import nn
 
 import sigmahat as sh
 from sigmahat.delta import fitting, row_spectrum
+from sigmahat.delta.eigensolver import TOLERANCE
 
 SETTINGS = {"likelihood": "gaussian", "noise": 1, "l2": 0.01, "rank": 10, "estimator": "ggn"}
 
@@ -54,6 +55,17 @@ def test_a_small_last_eigenvalue_starts_the_search_again_in_float64():
     expected = Oracle(model, x, y, "gaussian", 0.01, 1).std(x[:50], "ggn", 10)
     assert precision(delta) == torch.float64
     assert (delta.predict(x[:50]).epistemic_std / expected - 1).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("route", ["weights", "stored", "streamed"])
+def test_float32_stays_where_its_rounding_proves_smaller_than_feared(monkeypatch, route):
+    monkeypatch.setattr(row_spectrum, "cheapest_route", lambda *_: route)
+    model, x, y = steep(tail=0.04, features=900)
+    delta = sh.Delta.fit(model, (x, y), **SETTINGS)
+    assert precision(delta) == torch.float32
+    assert delta.eigenvalues[0] / delta.eigenvalues[-1] * torch.finfo().eps > TOLERANCE
+    expected = Oracle(model, x, y, "gaussian", 0.01, 1).std(x[:50], "ggn", 10)
+    assert (delta.predict(x[:50]).epistemic_std / expected - 1).abs().max() < 1e-3
 
 
 def test_a_budget_too_small_for_float64_runs_in_float32_and_warns_only_if_that_matters():

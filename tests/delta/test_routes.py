@@ -34,6 +34,24 @@ def test_every_route_gives_the_oracles_answer(monkeypatch, route, estimator, sma
     )
 
 
+@pytest.mark.parametrize("estimator", ["opg", "jackknife"])
+def test_a_streamed_search_stores_the_rows_that_fit(monkeypatch, estimator):
+    monkeypatch.setattr(row_spectrum, "_STREAMED_BLOCK", 4)
+    monkeypatch.setattr(row_spectrum, "cheapest_route", lambda *_: "streamed")
+    stored, store = [], band_products.BandProducts.store
+    monkeypatch.setattr(
+        band_products.BandProducts, "store", lambda *a: stored.append(a[1]) or store(*a)
+    )
+    model = nn.Sequential(nn.Conv1d(10, 20, 3), nn.Tanh(), nn.Flatten(), nn.Linear(40, 3)).double()
+    x, y = torch.randn(300, 10, 4), targets("categorical", 300)
+    settings = {"likelihood": "categorical", "l2": 0.01, "rank": 8, "estimator": estimator}
+    delta = sh.Delta.fit(model, (x, y), memory_gb=2e-3 * (1 + (estimator != "opg")), **settings)
+    assert stored
+    assert all(0 < rows < 300 for rows in stored)
+    expected = Oracle(model, x, y, "categorical", 0.01).std(x[:5], estimator, 8)
+    assert relative_error(delta.predict(x[:5]).epistemic_std, expected) < 1e-4
+
+
 @pytest.mark.parametrize(
     ("rows", "weights", "stored", "rank", "route"),
     [

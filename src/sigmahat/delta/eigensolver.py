@@ -16,6 +16,7 @@ from sigmahat.delta.products import large_zeros
 TOLERANCE = 1e-3
 """On ‖Aq − μq‖ / (μ + λ), which bounds the relative error of an eigenvalue."""
 _DENSE_COPIES = 5  # the matrix, its eigenvectors, LAPACK's workspace and the result
+_BLOCKS_IN_ROOM = 16
 _MOST_PRODUCTS = 40  # per eigenpair; two or three are usual
 
 
@@ -53,6 +54,11 @@ def least_vectors(rank: int, size: int) -> int:
     return _DENSE_COPIES * size if _needs_dense(rank, size) else 4 * rank + 64
 
 
+def ample_vectors(rank: int, block: int) -> int:
+    """How many let a search take whole blocks, and seldom restart."""
+    return max(_BLOCKS_IN_ROOM * block, 4 * rank + 12 * block)
+
+
 def _needs_dense(rank: int, size: int) -> bool:
     return 2 * rank + 64 > size
 
@@ -70,7 +76,8 @@ class Eigensolver:
         self._basis = torch.empty(0, operator.size, dtype=operator.dtype, device=operator.device)
         self._projected = self._basis.new_empty(0, 0)
         self._count = self._coupled_from = 0
-        self._block = max(1, min(operator.block, self._most_vectors // 16, operator.size // 16))
+        most = min(self._most_vectors, operator.size) // _BLOCKS_IN_ROOM
+        self._block = max(1, min(operator.block, most))
 
     def top(self, rank: int, l2: float) -> Eigenpairs:
         size = self._operator.size
@@ -107,17 +114,25 @@ class Eigensolver:
                     self._expand()
                     products += block
                     bar.update(block)
-                values, mixing = torch.linalg.eigh(self._projected[: self._count, : self._count])
-                values, mixing, lowest = values.flip(0), mixing.flip(1), min(lowest, values[0])
+                values, mixing = self._ritz_pairs(l2)
+                lowest = min(lowest, float(values[-1]))
                 errors = (self._coupling @ mixing[-block:, :rank]).norm(dim=0)
                 errors /= values[:rank].clamp_min(0) + l2
                 residual = float(errors.max())
                 if residual <= TOLERANCE or products > _MOST_PRODUCTS * (rank + block):
                     vectors = self._basis[: self._count].T @ mixing[:, :rank]
-                    return Eigenpairs(values[:rank], vectors, residual, float(lowest))
+                    return Eigenpairs(values[:rank], vectors, residual, lowest)
                 if self._count + block > len(self._basis):
                     self._restart(values, mixing, 3 * rank // 2)
                 check_at = self._count + self._before_next_check(errors)
+
+    def _ritz_pairs(self, l2: float) -> tuple[Tensor, Tensor]:
+        """Descending. `eigh` would give every pair the rounding of the largest, which the basis
+        itself keeps to its first few blocks."""
+        projected = self._projected[: self._count, : self._count]
+        is_coarse = torch.finfo(projected.dtype).eps * projected.norm() > TOLERANCE * l2 / 2
+        values, mixing = torch.linalg.eigh(projected.double() if is_coarse else projected)
+        return values.flip(0).to(projected), mixing.flip(1).to(projected)
 
     def _before_next_check(self, errors: Tensor) -> int:
         """How many vectors to add, given each pair's relative residual."""

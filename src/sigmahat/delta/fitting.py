@@ -22,6 +22,7 @@ from sigmahat.delta.heavy_first import HeavyFirst
 from sigmahat.delta.hessian import HessianSpectrum
 from sigmahat.delta.influence import measure_influence
 from sigmahat.delta.linear_model import LinearModel
+from sigmahat.delta.outlook import stay_loose
 from sigmahat.delta.problem import Problem
 from sigmahat.delta.propagation import Quantity, deviations
 from sigmahat.delta.refit import covariance_with
@@ -104,6 +105,8 @@ class _Found(NamedTuple):
     l2: float
     excess: float
     """The bounds' relative width, if K was free to grow and they are still too wide."""
+    rounding: dict[str, float]
+    """For each matrix, what float32 adds to the relative residuals."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +128,11 @@ class _Search:
         push = -float(self.gradient @ network.weights[network.live].double())
         return max(least, push / (network.squared_norm or 1))
 
+    @property
+    def _most_pairs(self) -> int:
+        rows = max(survey.masses.numel() for survey in self.surveys.values())
+        return min(rows, self.problem.derivatives.size)
+
     def linear_model(self, spectra: dict[str, Spectrum]) -> LinearModel:
         weights = self.network.weights[self.network.live]
         return LinearModel.at(spectra["ggn"], self.gradient, weights)
@@ -133,22 +141,31 @@ class _Search:
         """Grow K until the bounds are tight. Starts again in float64 if it comes to need that."""
         problem, request, l2 = self.problem, self.request, self.first_l2
         request.require_room(problem, dtype)
-        largest = request.largest_rank(problem, dtype)
+        largest, allowed = request.largest_rank(problem, dtype), request.rounding_allowed
         solvers = self._solvers(dtype, request.rank or min(TYPICAL_AUTO_RANK, largest))
         rank = request.rank or min(_FIRST_AUTO_RANK, largest)
+        widths: dict[int, float] = {}
         while True:
             drafts = {name: solver.draft(rank, l2) for name, solver in solvers.items()}
             l2 = self._l2(drafts, rank)
-            if dtype != torch.float64 and self._wants_float64(drafts, rank, l2):
+            rounding = {
+                name: 0 if dtype == torch.float64 else solvers[name].rounding(draft, l2, allowed)
+                for name, draft in drafts.items()
+            }
+            if max(rounding.values()) > allowed and self._float64_fits(rank):
                 del solvers, drafts  # their memory is needed
                 return self.run(torch.float64)
-            excess = self._excess(drafts, rank, l2)
+            excess = widths[rank] = self._excess(drafts, rank, l2)
+            # With a pair for every row the spectrum would be whole, and leave no doubt.
+            may_give_up = excess and request.curvature == "auto" and largest < self._most_pairs
+            if may_give_up and stay_loose(widths, drafts.values(), largest, request):
+                return _Found(drafts, rank, l2, excess, rounding)
             if rank == largest or not excess:
                 spectra = {n: solvers[n].finish(draft, rank, l2) for n, draft in drafts.items()}
                 if spectra != drafts:
-                    excess = self._excess(spectra, rank, l2)
+                    excess = widths[rank] = self._excess(spectra, rank, l2)
                 if rank == largest or not excess:
-                    return _Found(spectra, rank, l2, excess)
+                    return _Found(spectra, rank, l2, excess, rounding)
             rank, drafts, spectra = min(2 * rank, largest), {}, {}
 
     def _l2(self, spectra: dict[str, Spectrum], rank: int) -> float:
@@ -168,10 +185,9 @@ class _Search:
             for name, survey in self.surveys.items()
         }
 
-    def _wants_float64(self, spectra: dict[str, Spectrum], rank: int, l2: float) -> bool:
+    def _float64_fits(self, rank: int) -> bool:
         needed = self.request.bytes_needed(self.problem, torch.float64, max(rank, LEAST_AUTO_RANK))
-        coarse = any(each.rounding(l2) > self.request.rounding_allowed for each in spectra.values())
-        return coarse and needed <= self.request.budget.total
+        return needed <= self.request.budget.total
 
     def _excess(self, spectra: dict[str, Spectrum], rank: int, l2: float) -> float:
         request, count = self.request, self.problem.count
@@ -218,8 +234,7 @@ def _warn_if_doubtful(found: _Found, allowed: float) -> None:
             "pass validation= and curvature='kronecker'."
         )
     for name, spectrum in found.spectra.items():
-        rounding = 0 if spectrum.vectors.dtype == torch.float64 else spectrum.rounding(found.l2)
-        if (residual := max(spectrum.residual, rounding)) > 2 * allowed:
+        if (residual := max(spectrum.residual, found.rounding[name])) > 2 * allowed:
             doubts.append(
                 f"The {name} eigenpairs stopped at a relative residual of {residual:.1g}, "
                 "so the bounds may not hold. Raise memory_gb, or use a float64 model."

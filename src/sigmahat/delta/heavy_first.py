@@ -39,6 +39,14 @@ class HeavyFirst:
             self._start_again(rank)
         return self._solver.top(rank, l2)
 
+    def rounding(self, draft: Spectrum, l2: float, allowed: float) -> float:
+        """The most that is likely, unless that is too much and a measurement shows it is not."""
+        likely = draft.rounding(l2)
+        if likely <= allowed or draft.complete:  # no residual shows what was taken for zero
+            return likely
+        measured = self._solver.measured_rounding(draft, l2)
+        return measured if measured <= allowed else likely
+
     def finish(self, draft: Spectrum, rank: int, l2: float) -> Spectrum:
         if self._light is None:
             return draft

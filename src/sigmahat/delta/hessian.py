@@ -59,6 +59,9 @@ class HessianSpectrum:
         values = values.double().cpu().clamp_min(0)
         return Spectrum(values, vectors, rank >= size, residual=residual, lowest=lowest)
 
+    def rounding(self, draft: Spectrum, l2: float, allowed: float) -> float:
+        return draft.rounding(l2)
+
     def finish(self, draft: Spectrum, rank: int, l2: float) -> Spectrum:
         return draft
 

@@ -219,6 +219,12 @@ class RowMatrix:
         part = partial(RowMatrix, self.survey, self.dtype, False)
         return part(order[light:].sort().values), part(order[:light].sort().values)
 
+    def split(self, first: int) -> "tuple[RowMatrix, RowMatrix | None]":
+        """That many rows and any others, neither centred."""
+        part = partial(RowMatrix, self.survey, self.dtype, False)
+        rest = self._chosen[first:]
+        return part(self._chosen[:first]), part(rest) if len(rest) else None
+
     def bands(self, most: int, lasting: bool = False) -> Iterator[Rows]:
         """All rows, in bands of up to `most`. Unless `lasting`, one may overwrite the last."""
         chunks = self.survey.rows(self._chosen, most)

@@ -3,19 +3,20 @@
 weights   accumulate the P × P matrix in one pass
 kernel    form the n × n matrix of the rows' inner products, which has the same eigenvalues
 stored    multiply by the rows themselves, when K is small beside both n and P
-streamed  the same, computing the rows afresh for each product
+streamed  the same, computing afresh for each product the rows that there is no room for
 """
 
-from functools import partial
+import math
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from sigmahat.core.inputs import spread_over
 from sigmahat.delta.band_products import BandProducts
 from sigmahat.delta.budget import MatrixBudget
-from sigmahat.delta.eigensolver import Eigensolver, Operator, least_vectors
+from sigmahat.delta.eigensolver import Eigensolver, Operator, ample_vectors, least_vectors
 from sigmahat.delta.products import add_gram, large_copy, large_zeros, mirror
 from sigmahat.delta.row_matrix import RowMatrix
 from sigmahat.delta.rows import Rows
@@ -23,6 +24,7 @@ from sigmahat.delta.spectrum import Spectrum
 from sigmahat.delta.unit_gram import gram_by_units, gram_work
 
 _BLOCK, _STREAMED_BLOCK = 48, 192
+_CHECKED_PAIRS = 16  # the last ones, and as many of the others
 _NEGLIGIBLE = 1e-7  # of λ
 _RECOMPUTING = 2000  # about what a row costs to compute, in multiply-adds per weight
 
@@ -74,7 +76,6 @@ def _block(rank: int, recomputing: bool) -> int:
 class RowSpectrum:
     def __init__(self, matrix: RowMatrix, planned_rank: int, budget: MatrixBudget) -> None:
         self._matrix, self._planned_rank, itemsize = matrix, planned_rank, matrix.dtype.itemsize
-        self._stored: list[Rows] = []
         self._products = BandProducts(matrix, budget.for_bands)
         self._floats, costs = budget.for_search // itemsize, _costs(matrix, planned_rank)
         self._route = cheapest_route(costs, self._floats)
@@ -84,8 +85,21 @@ class RowSpectrum:
         # With just the least that it needs a search restarts often, which is the greater cost.
         if held + kept + 3 * costs[self._route].solver // 2 > self._floats:
             matrix.survey.kept, kept = None, 0
+        if self._route in ("stored", "kernel"):
+            self._products.store(matrix.height, planned_rank)
+        elif self._route == "streamed" and not matrix.survey.kept:
+            kept = self._store_what_fits(costs[self._route])
         self._floats -= kept
         self._solver = Eigensolver(self._operator(), (self._floats - held) * itemsize)
+
+    def _store_what_fits(self, cost: Cost) -> int:
+        """Returns the floats that this takes."""
+        matrix, rank = self._matrix, self._planned_rank
+        solver = max(cost.solver, ample_vectors(rank, _STREAMED_BLOCK) * matrix.width)
+        rows = max(0, min(matrix.height, (self._floats - solver) // matrix.row_floats))
+        if rows:
+            self._products.store(rows, rank)
+        return rows * matrix.row_floats
 
     def has_room_for(self, rank: int) -> bool:
         cost = _costs(self._matrix, rank)[self._route]
@@ -109,13 +123,23 @@ class RowSpectrum:
             values.double().cpu().clamp_min(0), vectors, complete, matrix.trace, residual
         )
 
+    def measured_rounding(self, found: Spectrum, l2: float) -> float:
+        """What rounding added to the relative residuals, by one product in float64. It weighs
+        most on the last pairs."""
+        count = len(found.values)
+        few = min(_CHECKED_PAIRS, 1 + count // 32)  # which fit in the room that the search had
+        pairs = torch.cat([spread_over(count, few), torch.arange(count - few, count)])
+        vectors = found.vectors[:, pairs].double().contiguous()
+        values = found.values[pairs].to(vectors)
+        errors = self._products.times(vectors).addcmul_(vectors, values, value=-1)
+        residual = float((errors.norm(dim=0) / (values + l2)).max())
+        return math.sqrt(max(0, residual**2 - found.residual**2))
+
     def _operator(self) -> Operator:
         matrix = self._matrix
-        if self._route in ("stored", "kernel"):
-            self._stored = list(self._products.bands(self._planned_rank, lasting=True))
         if self._route in ("stored", "streamed"):
             block = _block(self._planned_rank, self._route == "streamed" and not matrix.survey.kept)
-            times = partial(self._products.times, stored=self._stored)
+            times = self._products.times
             return Operator(
                 matrix.width, matrix.dtype, matrix.device, lambda v: times(large_copy(v.T)).T, block
             )
@@ -136,7 +160,7 @@ class RowSpectrum:
         return gram if matrix.mean is None else gram.addr_(matrix.mean, matrix.mean, alpha=-1)
 
     def _placed_bands(self) -> list[tuple[slice, Rows]]:
-        bands = self._stored
+        bands = self._products.stored
         edges = pairwise(accumulate((band.count for band in bands), initial=0))
         return [(slice(*edge), band) for edge, band in zip(edges, bands, strict=True)]
 

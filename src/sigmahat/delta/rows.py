@@ -206,6 +206,10 @@ class Rows:
         """With the function applied to every factor."""
         return Rows([type(block)(*map(function, block.factors)) for block in self.blocks])
 
+    def to(self, dtype: torch.dtype) -> "Rows":
+        is_so = self.blocks[0].factors[0].dtype == dtype  # then the blocks keep what they cached
+        return self if is_so else self.map(lambda factor: factor.to(dtype))
+
     def blank(self, count: int, dtype: torch.dtype) -> "Rows":
         """Room for `count` examples with this layout and R = 1."""
         return self.map(lambda each: large_zeros(count, each.shape[2], dtype, each.device)[None])
