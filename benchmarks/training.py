@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import sigmahat as sh
-from sigmahat.ensemble import replay, stacks
+from sigmahat.ensemble import groups, replay, stacks
 from sigmahat.models.mlp import mlp
 
 
@@ -118,21 +118,20 @@ def convolutional(case, options):
     make_model, device = partial(make_model, shape), options.device
     steps = 400 if device == "cpu" else 2000
     baseline = plain(data, make_model(), steps, device=device)
+    groups.WORTH_COMPILING = 0  # these few steps stand for a long training
     for members in [1] if device == "cpu" else [1, 10, 50]:
         ours = packed(data, make_model, members, steps, device=device)
         show(f"{case}, pack of {members}", ours, lightning=baseline)
-    if device != "cpu":  # the two choices that were made without a GPU to time them on
-        with patch.object(stacks, "fastest_stacker", return_value=stacks.mapped):
-            show(
-                "pack of 50, by grouped convolutions",
-                packed(data, make_model, 50, 400, device=device),
-            )
-        with patch.object(replay, "recorder_for", return_value=None):
-            show(
-                "pack of 50, without a CUDA graph", packed(data, make_model, 50, 400, device=device)
-            )
+    for name, (owner, function, answer) in PLAINER.items() if device != "cpu" else ():
+        with patch.object(owner, function, return_value=answer):
+            show(f"pack of 50, {name}", packed(data, make_model, 50, 400, device=device))
 
 
+PLAINER = {
+    "without Triton's kernels": (stacks, "can_fuse", False),
+    "by grouped convolutions": (stacks, "fastest_stacker", stacks.mapped),
+    "without a CUDA graph": (replay, "recorder_for", None),
+}
 SHAPES = {"mnist": (1, 28, 28), "cifar10": (3, 32, 32)}
 CASES = {"small": small_networks} | {case: partial(convolutional, case) for case in SHAPES}
 
