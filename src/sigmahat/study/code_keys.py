@@ -80,6 +80,7 @@ def _spelled(node: object) -> object:
     """The same in every version of Python, unlike `ast.dump` and `ast.unparse`."""
     if isinstance(node, ast.AST):
         fields = {k: _spelled(v) for k, v in ast.iter_fields(node) if v is not None and v != []}
+        fields.pop("is_lazy", None)  # new in 3.15, and when an import runs changes no result
         return type(node).__name__, fields
     return [_spelled(each) for each in node] if isinstance(node, list) else node
 
