@@ -66,6 +66,14 @@ def jitter(batch):
 def augmented():
     return DataLoader(rows("train"), 30, True, collate_fn=jitter), DataLoader(rows("test"))
 
+def in_workers():
+    return DataLoader(rows("train"), 5, num_workers=1, collate_fn=noted), DataLoader(rows("test"))
+
+def noted(batch):
+    if torch.utils.data.get_worker_info():
+        open("worked", "w").close()
+    return jitter(batch)
+
 def weighted():
     weights = 1 + 4 * (rows("train").tensors[1] == 0)
     sampler = torch.utils.data.WeightedRandomSampler(weights, 120)
@@ -162,6 +170,20 @@ def test_the_shipped_study_runs_and_after_sigkill_has_the_networks_of_its_own_tr
     )
     np.testing.assert_allclose(own, [(step - 1, loss) for step, loss in ours], rtol=1e-5)
     assert len(own) == len(bench.query(f"{curve} AND key = 'logged/val_accuracy'")) == 4
+
+
+def test_a_loaders_workers_run_the_users_own_code(tmp_path):
+    settings = {"data": "load.py:in_workers", "training": {"trainer": {"max_epochs": 1}}}
+    settings |= {
+        "bootstrap": {"kinds": []},
+        "ensemble": {"members": 0},
+        "delta": {"repetitions": 1},
+    }
+    Path("own.yaml").write_text(yaml.safe_dump(CONFIG | settings))
+    run = start(["run", "--configfile", "own.yaml", "--until", "train"], tmp_path)
+    output = run.communicate()[0]
+    assert run.returncode == 0, output
+    assert Path("worked").exists()
 
 
 def test_a_module_trains_on_the_studys_rows(train_pack):

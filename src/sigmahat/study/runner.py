@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import multiprocessing
 import sys
 import traceback
 from importlib import import_module
@@ -30,6 +31,8 @@ def parse(arguments: list[str]) -> tuple[Job, dict[str, list[Path]]]:
 
 
 def load_stage(stage: str) -> ModuleType:
+    if sys.platform == "linux":  # or a loader's workers would have to import the user's files
+        multiprocessing.set_start_method("fork", force=True)
     gc.disable()  # importing torch and the like makes millions of objects and no garbage
     try:
         return import_module(f"sigmahat.study.stages.{stage}")
