@@ -155,11 +155,11 @@ class LossOracle(Oracle):
     def losses(self):
         return [self.loss(raw, self.y[n][None], n) for n, raw in enumerate(self.outputs(self.x))]
 
-    def matrix(self, name):
+    def _matrix(self, name):
         if name == "ggn":
             return sum(map(self.curvature, range(self.count), self.outputs(self.x))) / self.count
         if name != "scatter" or self.groups is None:
-            return super().matrix(name)
+            return super()._matrix(name)
         gradients = self.jacobian(self.losses())
         sums = (self.groups.unique()[:, None] == self.groups).double() @ (
             gradients - gradients.mean(0)
