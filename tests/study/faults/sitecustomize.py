@@ -10,6 +10,7 @@ import signal
 import sys
 import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 WHAT, PATTERN, NUMBER = json.loads(os.environ["FAULT"])
@@ -20,7 +21,9 @@ def fail(scratch):
     if WHAT == "full disk":
         scratch.symlink_to("/dev/full")
     elif WHAT == "interrupt":
-        os.killpg(0, signal.SIGINT)
+        with suppress(FileExistsError):  # one Ctrl-C, though jobs side by side get here
+            Path("interrupted").mkdir()
+            os.killpg(0, signal.SIGINT)
         time.sleep(60)
     elif WHAT.startswith("pause"):
         Path("paused").touch()
